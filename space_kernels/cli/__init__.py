@@ -1,0 +1,1 @@
+"""The space-kernels command. Only this package turns an error into an exit status."""

@@ -1,0 +1,100 @@
+"""`doctor`: what works on this host, what does not, and the fix. It installs nothing."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+
+import click
+
+from space_kernels import kernelspecs, programs
+from space_kernels.cli.terminal import json_option, say_json, say_table
+from space_kernels.client import Client
+from space_kernels.config import Config, Profile, load_config
+from space_kernels.errors import SpaceKernelsError
+from space_kernels.images import bootstrap
+from space_kernels.images.library import Library
+from space_kernels.paths import Paths
+from space_kernels.vmm import host
+from space_kernels.vmm.choice import choose_vmm
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: str  # ok, warning or failed
+    detail: str
+    fix: str = ""
+
+
+def _examine(check: str, test: Callable[[], str], *, failure: str = "failed") -> Finding:
+    try:
+        return Finding(check, "ok", test())
+    except SpaceKernelsError as error:
+        return Finding(check, failure, error.cause, error.fix)
+
+
+def _kvm() -> str:
+    if obstacle := host.kvm_obstacle():
+        raise obstacle
+    return "The CPU offers it, and /dev/kvm opens."
+
+
+def _build_tools() -> str:
+    bootstrap.check_host()
+    return "Images can be built."
+
+
+def _profile(profile: Profile, library: Library) -> str:
+    image = library.get(profile.image)
+    host.require_memory(profile.memory, host.available_memory(), profile.name)
+    if profile.name not in kernelspecs.installed():
+        raise SpaceKernelsError("Its kernelspec is not installed.", "Run: space-kernels setup")
+    return f"Kernel space-{profile.name}, image {profile.image} ({image.id})."
+
+
+def _vmm(config: Config, paths: Paths) -> Finding:
+    try:
+        image = Library(paths.images).get(config.profile("python").image)
+        choice = choose_vmm(config, paths, image.folder)
+    except SpaceKernelsError as error:
+        return Finding("vmm", "failed", error.cause, error.fix)
+    name = choice.vmm.fingerprint["VMM"]
+    return Finding("vmm", "warning" if choice.warning else "ok", name, choice.warning or "")
+
+
+def findings(paths: Paths) -> Iterator[Finding]:
+    yield _examine("kvm", _kvm, failure="warning")
+    yield _examine("disks", lambda: str(programs.require("mke2fs")))
+    yield _examine("builds", _build_tools, failure="warning")
+    running = Client(paths).is_running()
+    yield Finding("daemon", "ok", "Running." if running else "It starts when first needed.")
+    try:
+        config = load_config(paths.config_file)
+    except SpaceKernelsError as error:
+        yield Finding("config", "failed", error.cause, error.fix)
+        return
+    absent = "" if paths.config_file.exists() else " is absent, so the defaults apply."
+    yield Finding("config", "ok", f"{paths.config_file}{absent}")
+    yield _vmm(config, paths)
+    for name, profile in config.profiles.items():
+        yield _examine(
+            f"profile {name}", functools.partial(_profile, profile, Library(paths.images))
+        )
+
+
+@click.command()
+@json_option
+def doctor(as_json: bool) -> None:
+    """Say what works on this host, what does not, and the fix. Exits with 1 on a failure."""
+    found = list(findings(Paths.from_environment()))
+    if as_json:
+        say_json([asdict(finding) for finding in found])
+    else:
+        rows = []
+        for finding in found:
+            rows.append((finding.status, finding.check, finding.detail))
+            if finding.fix:
+                rows.append(("", "", finding.fix))
+        say_table(rows)
+    if any(finding.status == "failed" for finding in found):
+        raise SystemExit(1)

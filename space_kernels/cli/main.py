@@ -1,0 +1,32 @@
+"""The entry point."""
+
+from typing import Any
+
+import click
+
+from space_kernels.cli import daemon, doctor, kernels, run, setup
+from space_kernels.cli.terminal import say
+from space_kernels.errors import SpaceKernelsError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except SpaceKernelsError as error:
+            say(f"Error: {error}", err=True)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            say(f"Error: {error}. Check the path, its permissions and the free space.", err=True)
+        raise SystemExit(1)
+
+
+@click.group(
+    cls=_Commands,
+    commands=[setup.setup, doctor.doctor, run.run, daemon.daemon, *kernels.COMMANDS],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(package_name="space-kernels")
+def main() -> None:
+    """Jupyter kernels that each run in their own microVM."""

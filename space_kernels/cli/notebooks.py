@@ -1,0 +1,107 @@
+"""Reads, executes and saves a notebook for the `run` command."""
+
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
+from jupyter_client.manager import AsyncKernelManager
+from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError, DeadKernelError
+
+from space_kernels import files, kernelspecs
+from space_kernels.cli.terminal import say
+from space_kernels.config import Profile, load_config
+from space_kernels.errors import SpaceKernelsError
+from space_kernels.paths import Paths
+
+
+def read_notebook(path: Path) -> Any:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise SpaceKernelsError(
+            f"Cannot read {path}: {error.strerror}.", "Give the path of an .ipynb file."
+        ) from error
+    try:
+        # json.loads takes a byte order mark and UTF-16 in its stride; nbformat does not.
+        notebook = nbformat.convert(nbformat.reader.reads(json.dumps(json.loads(data))), 4)
+        nbformat.validate(notebook, relax_add_props=True)
+    except Exception as error:  # nbformat raises whatever a malformed part happens to cause
+        reason = str(getattr(error, "message", error)).partition("\n")[0][:200]
+        raise SpaceKernelsError(
+            f"{path} is not a valid notebook: {reason}.",
+            "Repair it, or save it again from Jupyter.",
+        ) from error
+    return notebook
+
+
+def output_text(output: dict[str, Any]) -> str:
+    if output["output_type"] == "stream":
+        return str(output["text"])
+    if output["output_type"] == "error":
+        return "\n".join(map(str, output["traceback"])) + "\n"
+    data = output["data"]
+    return f"{data.get('text/plain', list(data))}\n"
+
+
+class _OnlyProfile(KernelSpecManager):
+    """Answers to any name with the profile's spec, so nothing installed can take its place."""
+
+    spec: KernelSpec
+
+    def get_kernel_spec(self, kernel_name: str) -> KernelSpec:
+        return self.spec
+
+
+class _PrintingClient(NotebookClient):
+    def output(self, outs: Any, msg: Any, display_id: str | None, cell_index: int) -> Any:
+        if output := super().output(outs, msg, display_id, cell_index):
+            say(output_text(output), nl=False, err=output.get("name") == "stderr")
+        return output
+
+
+def _manager(profile: Profile) -> AsyncKernelManager:
+    specs = _OnlyProfile()
+    specs.spec = KernelSpec(**kernelspecs.kernelspec(profile, "", emulated=False))
+    log = logging.getLogger("space_kernels.run")
+    handler = logging.StreamHandler()
+    handler.addFilter(lambda record: not record.exc_info)  # the error is shown once, at the end
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    return AsyncKernelManager(
+        kernel_spec_manager=specs, kernel_name=f"space-{profile.name}", log=log
+    )
+
+
+def run_notebook(path: Path, profile_name: str, output: Path | None) -> None:
+    profile = load_config(Paths.from_environment().config_file).profile(profile_name)
+    notebook = read_notebook(path)
+    if output and (output.is_dir() or not os.access(output.absolute().parent, os.W_OK)):
+        raise SpaceKernelsError(
+            f"Cannot write {output}.", "Give --output a file in a folder that you can write to."
+        )
+    for cell in notebook.cells:
+        if cell.cell_type == "code":  # or cells after a failure would keep an older run's results
+            cell.outputs, cell.execution_count = [], None
+    client = _PrintingClient(
+        notebook,
+        km=_manager(profile),
+        resources={"metadata": {"path": str(path.absolute().parent)}},
+        log=logging.Logger("nbclient", logging.CRITICAL),
+    )
+    failure = None
+    try:
+        client.execute(cleanup_kc=True)
+    except (CellExecutionError, DeadKernelError) as error:
+        failure = getattr(error, "ename", "the kernel's death")
+    if output:
+        files.write_atomically(output, nbformat.writes(notebook).encode() + b"\n", 0o644)
+    if failure:
+        raise SpaceKernelsError(
+            f"Code cell {client.code_cells_executed} of {path} failed with {failure}.",
+            "Correct it; the cells after it did not run.",
+        )

@@ -1,0 +1,16 @@
+"""`run`: executes a notebook in a VM."""
+
+from pathlib import Path
+
+import click
+
+
+@click.command()
+@click.argument("notebook", type=click.Path(path_type=Path))
+@click.option("--profile", default="python", show_default=True, help="A profile in config.toml.")
+@click.option("--output", type=click.Path(path_type=Path), help="Save the executed notebook here.")
+def run(notebook: Path, profile: str, output: Path | None) -> None:
+    """Execute NOTEBOOK in a microVM, whatever kernel it names, and print its outputs."""
+    from space_kernels.cli.notebooks import run_notebook  # nbclient is slow to import
+
+    run_notebook(notebook, profile, output)

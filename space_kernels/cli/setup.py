@@ -1,0 +1,81 @@
+"""`setup`: brings the VMM, images, templates and kernelspecs in line with the config."""
+
+import click
+
+from space_kernels import kernelspecs, programs
+from space_kernels.cli.terminal import say, step
+from space_kernels.client import Client
+from space_kernels.config import Config, load_config
+from space_kernels.images.build import build_image, default_recipe
+from space_kernels.images.library import Library
+from space_kernels.paths import Paths
+from space_kernels.revision import revision
+from space_kernels.vmm import host, release
+from space_kernels.vmm.choice import choose_vmm, find_firecracker, open_firecracker, open_qemu
+
+
+@click.command()
+def setup() -> None:
+    """Prepare the VMM, images, templates and kernelspecs. Quick when nothing changed."""
+    paths = Paths.from_environment()
+    config = load_config(paths.config_file)
+    programs.require("mke2fs")
+    _provide_vmm(config, paths)
+
+    library, recipe = Library(paths.images), default_recipe()
+    default = library.find("default")
+    wanted = any(profile.image == "default" for profile in config.profiles.values())
+    # An image with no recipe was made or imported by the user, and is theirs to replace.
+    if wanted and (not default or default.manifest.recipe not in ("", recipe.digest)):
+        with step("Building the default image (a few minutes, once)") as progress:
+            build_image(library, "default", recipe, progress, recorded_as=recipe.digest)
+    images = {name: library.get(profile.image) for name, profile in config.profiles.items()}
+
+    choice = choose_vmm(config, paths, images["python"].folder, retry=True)
+    if choice.warning:
+        say(f"Warning: {choice.warning}", err=True)
+
+    client = Client(paths)
+    _retire_outdated_daemon(client)
+    for name in config.profiles:
+        with step(f"Warming the profile {name!r}") as progress:
+            client.call("prepare", progress, profile=name, recheck_host=True)
+
+    emulated = choice.vmm.name == "qemu"
+    kernelspecs.install(
+        {
+            name: kernelspecs.kernelspec(
+                profile, images[name].manifest.kernel.language, emulated=emulated
+            )
+            for name, profile in config.profiles.items()
+        }
+    )
+    names = ", ".join(f"space-{name}" for name in config.profiles)
+    say(f"Ready on {choice.vmm.fingerprint['VMM']}{' (emulated)' * emulated}: {names}")
+
+
+def _provide_vmm(config: Config, paths: Paths) -> None:
+    """Done before the image is built, so that a missing program is reported at once."""
+    obstacle = host.kvm_obstacle()
+    if obstacle and config.vmm == "firecracker":
+        raise obstacle
+    if obstacle or config.vmm == "qemu":
+        open_qemu()
+    elif program := find_firecracker(config, paths):
+        open_firecracker(program)
+    else:
+        with step(f"Fetching Firecracker {release.VERSION}"):
+            release.fetch(paths.programs)
+
+
+def _retire_outdated_daemon(client: Client) -> None:
+    if not client.is_running() or (status := client.call("status"))["revision"] == revision():
+        return
+    if status["kernels"]:
+        say(
+            "Warning: The daemon runs another release. Run `space-kernels daemon stop` when its "
+            "kernels can be stopped.",
+            err=True,
+        )
+    else:
+        client.stop_daemon()

@@ -1,0 +1,191 @@
+"""Calls the daemon, and starts it when there is none.
+
+Everything here is a plain socket with no event loop behind it, because Jupyter calls one
+provisioner from several loops and threads, and turns no loop between calls.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import select
+import socket
+import struct
+import subprocess
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from space_kernels import files
+from space_kernels.errors import SpaceKernelsError
+from space_kernels.paths import Paths, private_folder
+from space_kernels.text import file_tail
+
+_START_SECONDS = 120
+_open_responses: "weakref.WeakSet[Response]" = weakref.WeakSet()
+
+
+def _close_in_child() -> None:
+    # A forked child would otherwise keep its parent's leases alive.
+    for response in list(_open_responses):
+        response.close()
+
+
+os.register_at_fork(after_in_child=_close_in_child)
+
+
+class Response:
+    """The lines that the daemon sends in answer to one call."""
+
+    def __init__(self, connection: socket.socket, paths: Paths) -> None:
+        self._connection, self._paths = connection, paths
+        self._buffer = b""
+        self._in_body = self.ended = False
+        _open_responses.add(self)
+
+    def close(self) -> None:
+        self.ended = True
+        self._connection.close()
+
+    def poll(self) -> dict[str, Any] | None:
+        """The next line, if it has arrived."""
+        while True:
+            if not self._in_body and b"\r\n\r\n" in self._buffer:
+                self._in_body, self._buffer = True, self._buffer.partition(b"\r\n\r\n")[2]
+            if self._in_body and b"\n" in self._buffer:
+                line, _, self._buffer = self._buffer.partition(b"\n")
+                return dict(json.loads(line))
+            if self.ended:
+                return None
+            try:
+                data = self._connection.recv(2**16, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                return None
+            except ConnectionError:
+                data = b""
+            self._buffer += data
+            self.ended = not data
+
+    async def readable(self) -> None:
+        # A duplicate, so that two tasks can wait at once and `close` cannot pull it from under us.
+        with self._connection.dup() as watched:
+            loop, arrived = asyncio.get_running_loop(), asyncio.Event()
+            loop.add_reader(watched, arrived.set)
+            try:
+                await arrived.wait()
+            finally:
+                loop.remove_reader(watched)
+
+    def _outcome(self, progress: Callable[[str], None]) -> dict[str, Any] | None:
+        while line := self.poll():
+            if "error" in line:
+                raise SpaceKernelsError(*line["error"])
+            if "result" in line:
+                return line
+            progress(line["progress"])
+        if self.ended:
+            raise SpaceKernelsError(
+                "The daemon stopped before it answered.",
+                f"Try again. Its log is {self._paths.log}.",
+            )
+        return None
+
+    def result(self, progress: Callable[[str], None] = lambda text: None) -> Any:
+        waiter = select.poll()
+        waiter.register(self._connection, select.POLLIN)
+        while not (outcome := self._outcome(progress)):
+            waiter.poll()
+        return outcome["result"]
+
+    async def async_result(self, progress: Callable[[str], None] = lambda text: None) -> Any:
+        while not (outcome := self._outcome(progress)):
+            await self.readable()
+        return outcome["result"]
+
+
+class Client:
+    def __init__(self, paths: Paths | None = None) -> None:
+        self.paths = paths or Paths.from_environment()
+
+    def _connect(self) -> socket.socket | None:
+        connection = socket.socket(socket.AF_UNIX)
+        try:
+            connection.connect(str(self.paths.api_socket))
+            peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            if struct.unpack("iII", peer)[1] == os.getuid():  # it is about to see our environment
+                return connection
+        except OSError:
+            pass
+        connection.close()
+        return None
+
+    def is_running(self) -> bool:
+        if connection := self._connect():
+            connection.close()
+        return bool(connection)
+
+    def _start_daemon(self) -> socket.socket:
+        private_folder(self.paths.state)
+        with files.locked(self.paths.start_lock):
+            if connection := self._connect():
+                return connection
+            env = dict(os.environ)
+            if "SPACE_KERNELS_HOME" in env:
+                env["SPACE_KERNELS_HOME"] = str(self.paths.config)  # it may be relative
+            with self.paths.log.open("ab") as log:
+                try:
+                    subprocess.run(
+                        [sys.executable, "-P", "-m", "space_kernels.daemon.main"],
+                        cwd="/",
+                        env=env,
+                        stdin=subprocess.DEVNULL,
+                        stdout=subprocess.PIPE,  # the daemon closes it once it listens
+                        stderr=log,
+                        start_new_session=True,
+                        timeout=_START_SECONDS,
+                        check=False,
+                    )
+                except subprocess.TimeoutExpired:
+                    log.write(b"It was not listening after %d s.\n" % _START_SECONDS)
+            if connection := self._connect():
+                return connection
+        raise SpaceKernelsError(
+            "The daemon did not start.",
+            f"The end of its log, {self.paths.log}, follows.",
+            file_tail(self.paths.log),
+        )
+
+    def _send(self, connection: socket.socket, name: str, arguments: dict[str, Any]) -> Response:
+        body = json.dumps(arguments)
+        # HTTP/1.0, so that the response is neither chunked nor kept alive.
+        request = f"POST /v1/{name} HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+        with contextlib.suppress(ConnectionError):  # reading the response reports it
+            connection.sendall(request.encode())
+        return Response(connection, self.paths)
+
+    async def async_open(self, name: str, /, **arguments: Any) -> Response:
+        connection = self._connect() or await asyncio.to_thread(self._start_daemon)
+        return self._send(connection, name, arguments)
+
+    async def async_call(self, name: str, /, **arguments: Any) -> Any:
+        with contextlib.closing(await self.async_open(name, **arguments)) as response:
+            return await response.async_result()
+
+    def stop_daemon(self) -> None:
+        """Returns once it is gone."""
+        if self.is_running():
+            # None starts while we hold the first lock; the old one holds the second to its end.
+            with files.locked(self.paths.start_lock):
+                if connection := self._connect():
+                    with contextlib.closing(self._send(connection, "shutdown", {})) as response:
+                        response.result()
+                with files.locked(self.paths.daemon_lock):
+                    pass
+
+    def call(
+        self, name: str, /, progress: Callable[[str], None] = lambda text: None, **arguments: Any
+    ) -> Any:
+        connection = self._connect() or self._start_daemon()
+        with contextlib.closing(self._send(connection, name, arguments)) as response:
+            return response.result(progress)

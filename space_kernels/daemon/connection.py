@@ -1,0 +1,121 @@
+"""The host's end of the link, on a socket that is dialled again whenever it breaks."""
+
+import asyncio
+import socket
+from collections.abc import Awaitable, Callable, Sequence
+
+from space_kernels.link.endpoint import HostEndpoint
+from space_kernels.link.streams import LinkError, Stream
+
+Dial = Callable[[], Awaitable[socket.socket]]
+_FIRST_PATIENCE, _MOST_PATIENCE = 1.0, 8.0
+
+
+class Connection:
+    def __init__(self, on_data: Callable[[], None], on_fault: Callable[[LinkError], None]) -> None:
+        self.endpoint = HostEndpoint()
+        self.established = asyncio.Event()
+        self._on_data, self._on_fault = on_data, on_fault
+        self._loop = asyncio.get_running_loop()
+        self._socket: socket.socket | None = None
+        self._unsent = memoryview(b"")
+        self._changed = asyncio.Event()
+        self._keeper: asyncio.Task[None] | None = None
+
+    def open(self, dial: Dial) -> None:
+        self._keeper = self._keeper or asyncio.create_task(self._keep_connected(dial))
+
+    def close(self) -> None:
+        """Nothing is lost: `open` carries on from here."""
+        if self._keeper:
+            self._keeper.cancel()
+            self._keeper = None
+        self.cut()
+
+    def cut(self) -> None:
+        if self._socket:
+            self._loop.remove_reader(self._socket)
+            self._loop.remove_writer(self._socket)
+            self._socket.close()
+        self._socket, self._unsent = None, memoryview(b"")
+        self.endpoint.connection_lost()
+        self.established.clear()
+        self._changed.set()
+
+    async def _keep_connected(self, dial: Dial) -> None:
+        patience = _FIRST_PATIENCE
+        while True:
+            try:
+                # A dial can hang, or be accepted and never answered.
+                async with asyncio.timeout(patience):
+                    self._socket = await dial()
+                    self._loop.add_reader(self._socket, self._read)
+                    self.endpoint.greet(again=patience > _FIRST_PATIENCE)
+                    self.flush()
+                    await self._until(lambda: self.endpoint.connected or not self._socket)
+                patience = _FIRST_PATIENCE
+                await self._until(lambda: not self._socket)
+            except TimeoutError:
+                patience = min(2 * patience, _MOST_PATIENCE)
+                self.cut()
+            except OSError:
+                pass
+            await asyncio.sleep(0.01)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._changed.clear()
+            await self._changed.wait()
+
+    def _read(self) -> None:
+        assert self._socket
+        try:
+            if not (data := self._socket.recv(2**18)):
+                raise ConnectionResetError
+            self.endpoint.receive(data)
+        except BlockingIOError:
+            return
+        except OSError:
+            self.cut()
+            return
+        except LinkError as error:
+            self._on_fault(error)
+            return
+        if self.endpoint.connected and not self.established.is_set():
+            self.established.set()
+            self._changed.set()
+        self._on_data()
+        self.flush()
+
+    def send(self, stream: Stream, parts: Sequence[bytes]) -> None:
+        self.endpoint.send(stream, parts)
+        self.flush()
+
+    def receive(self, stream: Stream) -> list[bytes] | None:
+        try:
+            if (parts := self.endpoint.next_message(stream)) is not None:
+                return parts
+        except LinkError as error:
+            self._on_fault(error)
+        self.flush()  # the window may have moved
+        return None
+
+    def flush(self) -> None:
+        if not self._socket or self._unsent:
+            return
+        self._write()
+
+    def _write(self) -> None:
+        assert self._socket
+        waiting = bool(self._unsent)
+        try:
+            while unsent := self._unsent or memoryview(self.endpoint.data_to_send()):
+                self._unsent = unsent
+                self._unsent = unsent[self._socket.send(unsent) :]
+        except BlockingIOError:
+            self._loop.add_writer(self._socket, self._write)
+        except OSError:
+            self.cut()
+        else:
+            if waiting:
+                self._loop.remove_writer(self._socket)

@@ -1,0 +1,206 @@
+"""One running VM, as the daemon talks to it: orders for its agent, and messages for its kernel."""
+
+import asyncio
+import itertools
+import json
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from space_kernels.daemon.connection import Connection
+from space_kernels.errors import SpaceKernelsError
+from space_kernels.link.jupyter import Message, compose, json_object
+from space_kernels.link.streams import Stream
+from space_kernels.relay.signing import signed
+from space_kernels.text import last_lines, printable
+from space_kernels.vmm.base import Vm
+
+T = TypeVar("T")
+PATIENCE_SECONDS = 600  # importing a large library under emulation takes minutes
+_OWN_SESSION = "space-kernels"
+_LARGEST_BACKLOG = 16 * 2**20
+_JUPYTER_STREAMS = (Stream.CONTROL, Stream.STDIN, Stream.SHELL, Stream.IOPUB)
+
+
+@dataclass(frozen=True)
+class Exit:
+    code: int
+    output: str
+
+
+class Owner(Protocol):
+    def messages_arrived(self) -> None: ...
+
+    def out_of_memory(self) -> None: ...
+
+    def kernel_exited(self, code: int) -> None: ...
+
+    def vm_failed(self, error: SpaceKernelsError) -> None: ...
+
+
+class Sandbox:
+    def __init__(self, vm: Vm) -> None:
+        self.vm = vm
+        self.owner: Owner | None = None  # with none, the kernel's messages are ours
+        self.session = ""
+        self.key = b""
+        self.has_published = False
+        self.exit: Exit | None = None
+        self.failure: SpaceKernelsError | None = None
+        self._numbers = itertools.count()
+        self._answers: dict[int, dict[str, Any] | None] = {}
+        self._replies: dict[str, Message | None] = {}
+        self._idle: set[str] = set()
+        self._changed = asyncio.Event()
+        self.connection = Connection(self._on_data, self._broke_protocol)
+        self.connection.open(vm.dial)
+        vm.process.exited.add_done_callback(lambda _: self._vm_exited())
+
+    def _vm_exited(self) -> None:
+        self._fail("The VM stopped.", "Run `space-kernels doctor` if this happens again.")
+
+    def _broke_protocol(self, error: Exception) -> None:
+        self._fail(f"The guest broke the link's protocol: {error}.", "Restart the kernel.")
+
+    def _fail(self, cause: str, fix: str) -> None:
+        if self.failure:
+            return
+        self.failure = SpaceKernelsError(cause, fix, self.vm.process.console_tail())
+        self.connection.close()
+        self._changed.set()
+        if self.owner:
+            asyncio.get_running_loop().call_soon(self.owner.vm_failed, self.failure)
+
+    async def destroy(self) -> None:
+        self.owner = None
+        self._fail("The VM was stopped.", "Start the kernel again.")
+        try:
+            await self.vm.process.kill()
+        finally:
+            shutil.rmtree(self.vm.process.folder, ignore_errors=True)
+
+    async def until(self, found: Callable[[], T | None], seconds: float = PATIENCE_SECONDS) -> T:
+        """Wait for the guest to bring something about. Raises if it fails or takes too long."""
+        try:
+            async with asyncio.timeout(seconds):
+                while (value := found()) is None:
+                    if self.failure:
+                        raise self.failure
+                    self._changed.clear()
+                    await self._changed.wait()
+        except TimeoutError:
+            raise SpaceKernelsError(
+                f"The guest did not answer within {seconds:g} s.",
+                "Check that the host is not overloaded, and that the profile has enough memory.",
+                self.vm.process.console_tail(),
+            ) from None
+        return value
+
+    def post(self, op: str, **arguments: Any) -> int:
+        """Give the agent an order, without waiting for its answer."""
+        number = next(self._numbers)
+        order = {"id": number, "op": op, **arguments}
+        self.connection.send(Stream.AGENT, [json.dumps(order).encode()])
+        return number
+
+    async def order(self, op: str, *, set_clock: bool = False, **arguments: Any) -> None:
+        if set_clock:
+            await self.until(lambda: self.connection.endpoint.connected or None)
+            arguments["now"] = time.time()
+        number = self.post(op, **arguments)
+        self._answers[number] = None
+        try:
+            answer = await self.until(lambda: self._answers[number])
+        finally:
+            del self._answers[number]
+        if "error" in answer:
+            self._require_kernel()
+            raise GuestError(printable(str(answer["error"])[:2000]))
+
+    def _require_kernel(self) -> None:
+        if self.exit:
+            raise SpaceKernelsError(
+                f"The kernel exited with status {self.exit.code} while it was starting.",
+                "Check the profile's image and preload, and that it has enough memory.",
+                self.exit.output,
+            )
+
+    async def ask(self, kind: str, content: dict[str, Any], *, await_idle: bool = True) -> Message:
+        """Make a request of the kernel on our own account. No client sees any part of it."""
+        request = compose(kind, content, _OWN_SESSION, route=[])
+        self._replies[request.id] = None
+        self.send(Stream.SHELL, request)
+
+        def finished() -> Message | None:
+            self._require_kernel()
+            return self._replies[request.id] if request.id in self._idle or not await_idle else None
+
+        try:
+            return await self.until(finished)
+        finally:
+            del self._replies[request.id]
+            self._idle.discard(request.id)
+
+    def has_room(self, stream: Stream) -> bool:
+        return self.connection.endpoint.backlog(stream) < _LARGEST_BACKLOG
+
+    def send(self, stream: Stream, message: Message) -> None:
+        self.connection.send(stream, signed(self.key, message))
+
+    def receive(self, stream: Stream) -> Message | None:
+        while not self.failure and (parts := self.connection.receive(stream)) is not None:
+            try:
+                message = Message.from_wire(parts)
+            except ValueError:
+                continue
+            if stream is Stream.IOPUB:
+                self.has_published = True
+            if message.parent.get("session") == _OWN_SESSION:
+                self._own_message(stream, message)
+            elif message.type != "iopub_welcome":  # the relay welcomes each client itself
+                return message
+        return None
+
+    def _own_message(self, stream: Stream, message: Message) -> None:
+        if message.parent_id not in self._replies:
+            return
+        if stream is Stream.SHELL:
+            self._replies[message.parent_id] = message
+        elif message.type == "status" and message.content.get("execution_state") == "idle":
+            self._idle.add(message.parent_id)
+        self._changed.set()
+
+    def _on_data(self) -> None:
+        if self.owner:
+            self.owner.messages_arrived()
+        else:
+            for stream in _JUPYTER_STREAMS:
+                while self.receive(stream):
+                    pass
+        while not self.failure and (parts := self.connection.receive(Stream.AGENT)) is not None:
+            try:
+                self._agent_said(json_object(b"".join(parts)))
+            except (ValueError, TypeError, KeyError, OverflowError):
+                self._broke_protocol(ValueError("the agent's answer is malformed"))
+        self._changed.set()
+
+    def _agent_said(self, words: dict[str, Any]) -> None:
+        if words.get("id") in self._answers:
+            self._answers[words["id"]] = words
+        elif words.get("event") == "exited" and not self.exit:
+            output = last_lines(str(words["output"]).encode(errors="replace"))
+            self.exit = Exit(max(-255, min(255, int(words["code"]))), output)
+            if self.owner:
+                self.owner.kernel_exited(self.exit.code)
+        elif words.get("event") == "out_of_memory" and self.owner:
+            self.owner.out_of_memory()
+
+
+class GuestError(SpaceKernelsError):
+    """The agent could not carry out an order."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"The guest reported {reason}.", "Check the profile and its image.")
+        self.reason = reason

@@ -1,0 +1,222 @@
+"""Templates: snapshots of a booted VM with a warm kernel, named by a digest of their inputs."""
+
+import asyncio
+import functools
+import hashlib
+import json
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from space_kernels import files, programs
+from space_kernels.config import Config, Profile
+from space_kernels.daemon import startup
+from space_kernels.daemon.sandbox import Sandbox
+from space_kernels.errors import SpaceKernelsError
+from space_kernels.images import cpio
+from space_kernels.images.library import GuestKernel, Image, Library
+from space_kernels.paths import Paths, private_folder
+from space_kernels.programs import Progress
+from space_kernels.vmm import base, host
+from space_kernels.vmm.choice import Choice, choose_vmm
+
+_PACKAGE = Path(__file__).parent.parent
+_GUEST_SOURCES = ("errors.py", "guest/**/*.py", "link/*.py")
+_KERNEL_INFO = "kernel-info.json"
+log = logging.getLogger(__name__)
+
+
+class Template(Protocol):
+    @property
+    def key(self) -> str: ...
+
+    @property
+    def vmm_name(self) -> str: ...
+
+    @property
+    def warning(self) -> str | None: ...
+
+    @property
+    def kernel(self) -> GuestKernel: ...
+
+    async def clone(self) -> Sandbox:
+        """A new VM whose kernel is running, but is not yet individualised."""
+
+
+class TemplateSource(Protocol):
+    async def get(self, config: Config, profile: Profile, progress: Progress) -> Template: ...
+
+    def forget_choice(self) -> None:
+        """Choose the VMM afresh next time."""
+
+    def sweep(self, config: Config, in_use: Collection[str]) -> None:
+        """Delete the templates that no profile and no VM needs."""
+
+
+@functools.cache
+def guest_code() -> bytes:
+    """The agent's source, as a second initramfs. It follows the package, not the image."""
+    sources = {
+        f"code/space_kernels/{path.relative_to(_PACKAGE)}": path.read_bytes()
+        for pattern in _GUEST_SOURCES
+        for path in _PACKAGE.glob(pattern)
+    }
+    return cpio.archive({"init": (_PACKAGE / "guest/init.sh").read_bytes(), **sources})
+
+
+@functools.cache
+def _code_digest() -> str:
+    shaping = ("daemon/startup.py", "daemon/templates.py", "vmm/*.py")
+    host_code = [p.read_bytes() for pattern in shaping for p in sorted(_PACKAGE.glob(pattern))]
+    return hashlib.sha256(guest_code() + b"".join(host_code)).hexdigest()
+
+
+def template_key(profile: Profile, image_id: str, fingerprint: dict[str, str]) -> str:
+    shape = (profile.vcpus, profile.memory, profile.disk)
+    inputs = (_code_digest(), image_id, fingerprint, shape, profile.preload, profile.env)
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class VmTemplate:
+    folder: Path
+    vms: Path
+    vmm: base.Vmm
+    shape: base.Shape
+    kernel: GuestKernel
+    warning: str | None
+
+    @property
+    def key(self) -> str:
+        return self.folder.name
+
+    @property
+    def vmm_name(self) -> str:
+        return self.vmm.name
+
+    async def clone(self) -> Sandbox:
+        folder = Path(tempfile.mkdtemp(dir=self.vms, prefix=""))
+        try:
+            for name in (*base.READ_ONLY_DISKS, base.MEMORY, base.STATE):
+                (folder / name).symlink_to(self.folder / name)
+            files.copy_sparse(self.folder / base.DISK, folder / base.DISK)
+            return Sandbox(await self.vmm.restore(folder, self.shape))
+        except BaseException:
+            shutil.rmtree(folder)
+            raise
+
+
+def _lay_out(folder: Path, image: Image, disk_size: int) -> None:
+    for name in (base.LINUX, *base.READ_ONLY_DISKS):
+        files.link_or_copy(image.folder / name, folder / name)
+    initramfs = (image.folder / base.INITRAMFS).read_bytes() + guest_code()
+    (folder / base.INITRAMFS).write_bytes(initramfs)
+    with (folder / base.DISK).open("wb") as disk:
+        disk.truncate(disk_size)
+    # Each clone copies what is written here, so write little. A journal would protect nothing:
+    # the disk is only ever used together with the memory of the same moment.
+    features = "^has_journal,^resize_inode,sparse_super2"
+    extended = "lazy_itable_init=1,num_backup_sb=0,nodiscard"
+    command = ["mke2fs", "-q", "-t", "ext4", "-b", "4096", "-m", "0", "-O", features]
+    programs.run("Making the disk", [*command, "-E", extended, str(folder / base.DISK)])
+
+
+class VmTemplates:
+    def __init__(self, paths: Paths) -> None:
+        self._paths = paths
+        self._library = Library(paths.images)
+        self._choices: dict[tuple[str, Path | None], Choice] = {}
+        self._builds: dict[str, asyncio.Task[None]] = {}
+        self._choosing = asyncio.Lock()
+        _code_digest()  # now, so that it describes the code that is running
+
+    async def _choose(self, config: Config, image: Image) -> Choice:
+        async with self._choosing:
+            if (settings := (config.vmm, config.firecracker)) not in self._choices:
+                choice = await asyncio.to_thread(choose_vmm, config, self._paths, image.folder)
+                self._choices[settings] = choice
+        return self._choices[settings]
+
+    def forget_choice(self) -> None:
+        self._choices.clear()
+
+    async def get(self, config: Config, profile: Profile, progress: Progress) -> VmTemplate:
+        image = self._library.get(profile.image)
+        choice = await self._choose(config, image)
+        host.require_memory(profile.memory, host.available_memory(), profile.name)
+        key = template_key(profile, image.id, choice.vmm.fingerprint)
+        template = VmTemplate(
+            self._paths.templates / key,
+            self._paths.vms,
+            choice.vmm,
+            base.Shape(profile.vcpus, profile.memory),
+            image.manifest.kernel,
+            choice.warning,
+        )
+        if not template.folder.exists():
+            progress(f"Booting a VM to make the template for {profile.name!r}")
+            if key not in self._builds:
+                build = asyncio.create_task(self._build(template, image, profile))
+                build.add_done_callback(lambda _: self._builds.pop(key))
+                self._builds[key] = build
+            # The build serves whoever asks next, even if this client gives up.
+            await asyncio.shield(self._builds[key])
+        return template
+
+    async def _build(self, template: VmTemplate, image: Image, profile: Profile) -> None:
+        templates = private_folder(self._paths.templates)
+        folder = Path(tempfile.mkdtemp(dir=templates, prefix="draft-"))
+        try:
+            await asyncio.to_thread(_lay_out, folder, image, profile.disk)
+            info = await _boot_and_save(
+                await template.vmm.boot(folder, template.shape), image, profile
+            )
+            (folder / _KERNEL_INFO).write_text(json.dumps(info))
+            kept = {*base.READ_ONLY_DISKS, base.DISK, base.MEMORY, base.STATE, _KERNEL_INFO}
+            for path in folder.iterdir():
+                if path.name not in kept:
+                    path.unlink()
+            await asyncio.to_thread(files.publish_folder, folder, template.folder)
+            log.info("Built template %s for profile %s", template.key, profile.name)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def sweep(self, config: Config, in_use: Collection[str]) -> None:
+        if not (choice := self._choices.get((config.vmm, config.firecracker))):
+            return
+        wanted = set(in_use)
+        for profile in config.profiles.values():
+            if image := self._library.find(profile.image):
+                wanted.add(template_key(profile, image.id, choice.vmm.fingerprint))
+        for folder in self._paths.templates.glob("*"):
+            if folder.name not in wanted and not folder.name.startswith("draft-"):
+                # Renamed first, so that a crash cannot leave half a template under its name.
+                shutil.rmtree(folder.rename(folder.with_name(f"draft-{folder.name}")))
+
+
+async def _boot_and_save(vm: base.Vm, image: Image, profile: Profile) -> dict[str, Any]:
+    sandbox = Sandbox(vm)
+    try:
+        try:
+            await sandbox.order("entropy", entropy=os.urandom(64).hex(), set_clock=True)
+        except SpaceKernelsError as error:
+            raise SpaceKernelsError(
+                f"The guest did not boot. {error.cause}",
+                f"Build the image {profile.image!r} again, or give the profile more memory. "
+                "The end of the guest's console follows.",
+                error.detail,
+            ) from error
+        info = await startup.start_kernel(sandbox, image.manifest.kernel, profile)
+        await startup.warm_up(sandbox, profile)
+        await sandbox.order("flush")
+        sandbox.connection.close()
+        await vm.save_template()
+        return info
+    finally:
+        sandbox.connection.close()
+        await vm.process.kill()

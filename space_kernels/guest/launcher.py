@@ -1,0 +1,103 @@
+"""Starts ipykernel, and gives each clone of it an identity of its own.
+
+This file runs alone, on the image's Python, which may be older than ours. Orders arrive from the
+agent on a private socket and run on the kernel's main loop, between cells.
+"""
+
+from __future__ import annotations
+
+import sys
+
+del sys.path[0]  # this file's folder must not shadow the user's modules
+
+import contextlib
+import gc
+import importlib
+import importlib.util
+import json
+import os
+import random
+import socket
+import time
+import uuid
+from typing import Any
+
+
+def preload(app: Any, modules: list[str], optional: bool) -> None:
+    for name in modules:
+        if optional and not importlib.util.find_spec(name):
+            continue
+        importlib.import_module(name)
+        if name == "matplotlib":  # most of the cost is in these two
+            importlib.import_module("matplotlib.pyplot")
+            importlib.import_module("matplotlib.backends.backend_agg")
+
+
+def settle(app: Any) -> None:
+    """Keep the collector off the template's objects: a visit would copy each page in each clone."""
+    for name in ("last_type", "last_value", "last_traceback", "last_exc"):  # the warm-up's error
+        vars(sys).pop(name, None)
+    gc.collect()
+    gc.freeze()
+
+
+def individualise(app: Any, session: str) -> None:
+    """Linux has fresh entropy by now. Pass it on to all that was seeded before the snapshot."""
+    app.session.session = session
+    app.kernel.ident = str(uuid.uuid4())
+    random.seed()
+    modules = sys.modules
+    if "tempfile" in modules:
+        vars(modules["tempfile"])["_name_sequence"] = None
+    if "numpy.random" in modules:
+        modules["numpy.random"].seed()
+    if "torch" in modules:
+        modules["torch"].seed()
+    if "ssl" in modules:
+        modules["ssl"].RAND_add(os.urandom(48), 48)
+    if "multiprocessing" in modules:
+        modules["multiprocessing"].current_process().authkey = os.urandom(32)
+
+
+def claim(app: Any, cwd: str, env: dict[str, str]) -> None:
+    os.environ.update(env)
+    if "TZ" in env:
+        time.tzset()
+    if "JPY_SESSION_NAME" in env:
+        app.shell.user_ns["__session__"] = env["JPY_SESSION_NAME"]
+    os.chdir(os.path.expanduser(cwd))
+    app.shell.starting_dir = os.getcwd()
+    history = app.shell.user_ns["_dh"]
+    history[:] = [type(history[0])(app.shell.starting_dir)]
+
+
+def answer(app: Any, line: socket.socket) -> None:
+    order = json.loads(line.recv(2**20))
+    try:
+        globals()[order.pop("op")](app, **order)
+        result = {}
+    except Exception as error:
+        result = {"error": f"{type(error).__name__}: {error}"[:2000]}
+    line.send(json.dumps(result).encode())
+
+
+def main() -> None:
+    line = socket.socket(fileno=int(os.environ.pop("SPACE_LAUNCHER_FD")))
+    line.set_inheritable(False)
+
+    class App(importlib.import_module("ipykernel.kernelapp").IPKernelApp):  # type: ignore[misc]
+        def init_iopub(self, context: Any) -> None:
+            # By default ZMQ drops output once 1,000 messages are waiting.
+            context.sndhwm = 0
+            super().init_iopub(context)
+
+    app = App.instance()
+    app.initialize([*sys.argv[1:], "--HistoryManager.hist_file=:memory:"])
+    loop = importlib.import_module("tornado.ioloop").IOLoop.current()
+    loop.add_handler(line, lambda *_: answer(app, line), loop.READ)
+    with contextlib.suppress(KeyboardInterrupt):
+        app.start()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+"""The real machine: the agent is process 1, and the kernel lives in the image's root."""
+
+import ctypes
+import fcntl
+import os
+import select
+import shutil
+import socket
+import struct
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from space_kernels.guest.loop import Loop
+
+ROOT = "/mnt/root"
+DISK = "/mnt/disk"
+_CGROUP = Path("/sys/fs/cgroup/kernel")
+_AGENT_MEMORY = 48 * 2**20
+_MOST_TASKS = 4096
+_MS_RDONLY, _MS_BIND, _MS_REC, _MS_NOATIME = 1, 0x1000, 0x4000, 0x400
+_RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
+_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def mount(source: str, target: str, kind: str, options: str = "", flags: int = 0) -> None:
+    os.makedirs(target, exist_ok=True)
+    source_, target_, kind_, options_ = map(os.fsencode, (source, target, kind, options))
+    if _libc.mount(source_, target_, kind_, ctypes.c_ulong(flags), options_):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), target)
+
+
+def bind(source: str, target: str) -> None:
+    mount(source, target, "", flags=_MS_BIND | _MS_REC)
+
+
+def _mount_everything() -> None:
+    mount("proc", "/proc", "proc")
+    mount("sys", "/sys", "sysfs")
+    mount("cgroup", "/sys/fs/cgroup", "cgroup2")
+    mount("pts", "/dev/pts", "devpts", "ptmxmode=666")
+    mount("shm", "/dev/shm", "tmpfs", "mode=1777")
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        os.symlink(f"/proc/self/fd/{number}", f"/dev/{name}")
+    os.symlink("/proc/self/fd", "/dev/fd")
+
+    mount("mnt", "/mnt", "tmpfs")
+    mount("/dev/vdb", "/mnt/image", "squashfs", flags=_MS_RDONLY)
+    mount("/dev/vdc", DISK, "ext4", "noinit_itable,no_prefetch_block_bitmaps", _MS_NOATIME)
+    os.mkdir(f"{DISK}/root")
+    os.mkdir(f"{DISK}/work")
+    layers = f"lowerdir=/mnt/image,upperdir={DISK}/root,workdir={DISK}/work,redirect_dir=on"
+    mount("root", ROOT, "overlay", layers, _MS_NOATIME)
+    for shared in ("/proc", "/sys", "/dev", "/run/space"):
+        os.makedirs(shared, exist_ok=True)
+        bind(shared, ROOT + shared)
+
+
+def _enter_image() -> None:
+    (_CGROUP / "cgroup.procs").write_text("0")
+    os.setpriority(os.PRIO_PROCESS, 0, 0)
+    os.chroot(ROOT)
+    os.chdir("/")
+
+
+def _kills_for_memory(events: int) -> int:
+    counts = dict(line.split() for line in os.pread(events, 4096, 0).splitlines())
+    return int(counts[b"oom_kill"])
+
+
+class MicroVm:
+    run_folder = Path("/run/space")
+    launcher = run_folder / "launcher.py"
+
+    def __init__(self) -> None:
+        _mount_everything()
+        shutil.copy(Path(__file__).with_name("launcher.py"), self.launcher)
+        socket.sethostname("space")
+        with socket.socket() as any_socket:  # the debugger and forked children need loopback
+            fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+
+        # The agent must still answer when a cell takes all the memory, processes or CPUs.
+        (_CGROUP.parent / "cgroup.subtree_control").write_text("+memory +pids +cpu")
+        _CGROUP.mkdir()
+        available = Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]
+        (_CGROUP / "memory.max").write_text(str(int(available) * 1024 - _AGENT_MEMORY))
+        (_CGROUP / "pids.max").write_text(str(_MOST_TASKS))
+
+    def spawn(
+        self, argv: list[str], env: dict[str, str], output: int, keep: int
+    ) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            argv,
+            env={"HOME": "/root", "USER": "root", **env},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            pass_fds=[keep],
+            start_new_session=True,
+            preexec_fn=_enter_image,
+        )
+
+    def end_strays(self) -> None:
+        (_CGROUP / "cgroup.kill").write_text("1")
+
+    def watch_memory(self, loop: Loop, on_kill: Callable[[], None]) -> None:
+        events = os.open(_CGROUP / "memory.events", os.O_RDONLY)
+        seen = _kills_for_memory(events)
+
+        def check() -> None:
+            nonlocal seen
+            before, seen = seen, _kills_for_memory(events)
+            if seen > before:
+                on_kill()
+
+        loop.watch(events, check, select.EPOLLPRI)
+
+    def set_clock(self, now: float) -> None:
+        time.clock_settime(time.CLOCK_REALTIME, now)
+
+    def add_entropy(self, entropy: bytes) -> None:
+        with open("/dev/urandom", "wb", buffering=0) as pool:
+            credited = struct.pack("ii", 8 * len(entropy), len(entropy)) + entropy
+            fcntl.ioctl(pool, _RNDADDENTROPY, credited)
+            fcntl.ioctl(pool, _RNDRESEEDCRNG)
+
+    def flush_disk(self) -> None:
+        disk = os.open(DISK, os.O_RDONLY)
+        _libc.syncfs(disk)
+        os.close(disk)

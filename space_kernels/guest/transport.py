@@ -1,0 +1,65 @@
+"""Moves the link's bytes over whichever pipe the VMM offers."""
+
+import os
+import select
+import socket
+
+from space_kernels.guest.loop import Loop
+from space_kernels.link.endpoint import GuestEndpoint
+from space_kernels.link.streams import LinkError
+
+_READ_SIZE = 2**17
+# Edge-triggered, because a serial port with no host attached stays readable for ever.
+_READABLE = select.EPOLLIN | select.EPOLLET
+
+
+class Transport:
+    def __init__(self, loop: Loop, link: GuestEndpoint) -> None:
+        self._loop, self._link = loop, link
+        self._fd: int | None = None
+        self._unsent = memoryview(b"")
+        self._blocked = False
+
+    def listen(self, listener: socket.socket) -> None:
+        """Serve the newest connection: the host dials again whenever it doubts the last."""
+        self._loop.watch(listener.fileno(), lambda: self.attach(listener.accept()[0].detach()))
+
+    def attach(self, fd: int) -> None:
+        if self._fd is not None:
+            self._loop.forget(self._fd)
+            os.close(self._fd)
+        self._cut()
+        self._fd, self._blocked = fd, False
+        os.set_blocking(fd, False)
+        self._loop.watch(fd, self._read, _READABLE)
+
+    def _cut(self) -> None:
+        self._link.connection_lost()
+        self._unsent = memoryview(b"")
+
+    def _read(self) -> None:
+        assert self._fd is not None
+        try:
+            while data := os.read(self._fd, _READ_SIZE):
+                self._link.receive(data)
+        except BlockingIOError:
+            return
+        except (OSError, LinkError):
+            pass
+        self._cut()
+
+    def flush(self) -> None:
+        if self._fd is None:
+            return
+        blocked = False
+        try:
+            while unsent := self._unsent or memoryview(self._link.data_to_send()):
+                self._unsent = unsent
+                self._unsent = unsent[os.write(self._fd, unsent) :]
+        except BlockingIOError:
+            blocked = True
+        except OSError:
+            self._cut()
+        if blocked != self._blocked:
+            self._blocked = blocked
+            self._loop.watch(self._fd, self._read, _READABLE | (select.EPOLLOUT if blocked else 0))

@@ -1,0 +1,1 @@
+"""Builds and keeps the read-only disks and the Linux that guests boot."""

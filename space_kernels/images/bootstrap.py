@@ -1,0 +1,68 @@
+"""Runs mmdebstrap and mksquashfs, the two tools behind every disk."""
+
+import os
+import platform
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from space_kernels import programs
+from space_kernels.errors import SpaceKernelsError
+from space_kernels.images import host_settings
+from space_kernels.programs import Progress
+
+RECIPES = Path(__file__).parent / "recipes"
+_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
+
+
+def check_host() -> None:
+    """Raise what would stop a build, before the build spends any time."""
+    if platform.machine() != "x86_64":
+        raise SpaceKernelsError(
+            f"This host is {platform.machine()}, and guests are built for x86-64 only.",
+            "Use an x86-64 Linux host.",
+        )
+    programs.require("mmdebstrap")
+    programs.require("mksquashfs")
+    if not _KEYRING.exists():
+        raise SpaceKernelsError(
+            "Debian's signing keys are not installed.",
+            "Install them with: sudo apt-get install debian-archive-keyring",
+        )
+    if os.getuid() != 0 and not programs.find("newuidmap"):
+        raise SpaceKernelsError(
+            "Building an image as an ordinary user needs the program newuidmap.",
+            "Install it with: sudo apt-get install uidmap",
+        )
+
+
+def debian_tar(
+    what: str, target: Path, options: Sequence[str], env: Mapping[str, str], progress: Progress
+) -> None:
+    programs.run(
+        what,
+        [
+            "mmdebstrap",
+            f"--mode={'root' if os.getuid() == 0 else 'unshare'}",
+            "--verbose",
+            "--format=tar",
+            f"--keyring={_KEYRING}",
+            "--dpkgopt=force-unsafe-io",
+            "--dpkgopt=path-exclude=/usr/share/man/*",
+            "--dpkgopt=path-exclude=/usr/share/locale/*/LC_MESSAGES/*",
+            *options,
+            host_settings.SUITE,
+            target,
+            *host_settings.apt_sources(),
+        ],
+        fix="Check the package names and the network. The step's last output follows.",
+        progress=progress,
+        # The build's own user ids cannot enter a private folder, and /tmp is often small.
+        env={**host_settings.apt_environment(), **env, "TMPDIR": "/var/tmp"},
+    )
+
+
+def squash(tar: Path, target: Path) -> None:
+    # lz4 costs a guest the least time to read, which matters most under emulation.
+    script = '"$0" - "$2" -tar -comp lz4 -no-xattrs -quiet -no-progress -root-mode 755 < "$1"'
+    tool = programs.require("mksquashfs")
+    programs.run("Packing the disk", ["sh", "-c", script, tool, tar, target])

@@ -1,0 +1,98 @@
+"""Where state lives: the XDG folders, or one folder under SPACE_KERNELS_HOME."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from space_kernels.errors import SpaceKernelsError
+
+# A Unix socket's path holds 107 bytes, and the names below this folder need 20.
+_LONGEST_SOCKET_FOLDER = 85
+
+
+@dataclass(frozen=True)
+class Paths:
+    config: Path
+    data: Path
+    state: Path
+
+    @classmethod
+    def from_environment(cls) -> "Paths":
+        if home := os.environ.get("SPACE_KERNELS_HOME"):
+            return cls.under(Path(home).expanduser().absolute())
+
+        def xdg(variable: str, default: str) -> Path:
+            value = os.environ.get(variable, "")
+            return (
+                Path(value) if os.path.isabs(value) else Path.home() / default
+            ) / "space-kernels"
+
+        return cls(
+            xdg("XDG_CONFIG_HOME", ".config"),
+            xdg("XDG_DATA_HOME", ".local/share"),
+            xdg("XDG_STATE_HOME", ".local/state"),
+        )
+
+    @classmethod
+    def under(cls, home: Path) -> "Paths":
+        return cls(home, home / "data", home / "state")
+
+    @property
+    def config_file(self) -> Path:
+        return self.config / "config.toml"
+
+    @property
+    def images(self) -> Path:
+        return self.data / "images"
+
+    @property
+    def templates(self) -> Path:
+        return self.data / "templates"
+
+    @property
+    def programs(self) -> Path:
+        return self.data / "programs"
+
+    @property
+    def vms(self) -> Path:
+        return self.state / "vms"
+
+    @property
+    def log(self) -> Path:
+        return self.state / "daemon.log"
+
+    @property
+    def start_lock(self) -> Path:
+        return self.state / "start.lock"
+
+    @property
+    def daemon_lock(self) -> Path:
+        return self.state / "daemon.lock"
+
+    @property
+    def sockets(self) -> Path:
+        preferred = self.state / "run"
+        if len(os.fsencode(preferred)) <= _LONGEST_SOCKET_FOLDER:
+            return preferred
+        digest = hashlib.sha256(os.fsencode(self.state)).hexdigest()[:16]
+        return Path(f"/tmp/space-kernels-{os.getuid()}-{digest}")
+
+    @property
+    def api_socket(self) -> Path:
+        return self.sockets / "daemon.sock"
+
+
+def private_folder(path: Path) -> Path:
+    """Create a folder that only this user can enter, and refuse one that another user planted."""
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if {path.lstat().st_uid, path.stat().st_uid} != {os.getuid()}:
+            raise PermissionError(0, "it belongs to another user")
+        path.chmod(0o700)
+    except OSError as error:
+        raise SpaceKernelsError(
+            f"Cannot use the folder {path}: {error.strerror}.",
+            "Fix its permissions, or set SPACE_KERNELS_HOME to a folder of your own.",
+        ) from error
+    return path

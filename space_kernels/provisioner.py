@@ -1,0 +1,124 @@
+"""The kernel provisioner: Jupyter's process calls, passed on to the daemon."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import signal
+from typing import Any
+
+from jupyter_client.connect import KernelConnectionInfo
+from jupyter_client.provisioning.provisioner_base import KernelProvisionerBase
+from traitlets import Unicode
+
+from space_kernels.client import Client, Response
+from space_kernels.errors import SpaceKernelsError
+
+_GRACE_SECONDS = 2.0
+_warned: set[str] = set()
+
+
+class SpaceProvisioner(KernelProvisionerBase):
+    profile = Unicode("python", config=True, help="The profile in config.toml to run.")
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._client = Client()
+        self._lease: Response | None = None
+        self._run = 0
+        self._exit_code: int | None = 0
+        self._launched = False
+        self._settled = True  # during a launch, the lease's lines are the launch's to read
+
+    @property
+    def has_process(self) -> bool:
+        return self._launched
+
+    async def pre_launch(self, **kwargs: Any) -> dict[str, Any]:
+        return await super().pre_launch(cmd=[], **kwargs)
+
+    async def launch_kernel(self, cmd: list[str], **kwargs: Any) -> KernelConnectionInfo:
+        launch = {"cwd": os.path.abspath(kwargs.get("cwd") or "."), "env": dict(kwargs["env"])}
+        await self.poll()
+        self._settled = False
+        try:
+            if self._lease:
+                launched = await self._client.async_call(
+                    "restart", kernel=self.kernel_id, launch=launch
+                )
+            else:
+                launched = await self._start(launch)
+        except BaseException:
+            # Jupyter calls no cleanup after a failed launch.
+            self._drop_lease()
+            raise
+        finally:
+            self._settled = True
+        self._run, self._exit_code, self._launched = launched["run"], None, True
+        if (warning := launched["warning"]) and warning not in _warned:
+            _warned.add(warning)
+            self.log.warning("%s", warning)
+        info: KernelConnectionInfo = launched["connection"]
+        info["key"] = launched["connection"]["key"].encode()  # typed str, but must be bytes
+        self.connection_info = info
+        return info
+
+    async def _start(self, launch: dict[str, Any]) -> Any:
+        session = getattr(self.parent, "session", None)
+        key = session.key.decode() if session and session.key else secrets.token_hex(16)
+        self._lease = await self._client.async_open(
+            "start", kernel=self.kernel_id, key=key, profile=self.profile, launch=launch
+        )
+        return await self._lease.async_result(lambda text: self.log.info("%s", text))
+
+    def _drop_lease(self) -> None:
+        if self._lease:
+            self._lease.close()
+        self._lease = None
+        self._exit_code = 1 if self._exit_code is None else self._exit_code
+
+    async def poll(self) -> int | None:
+        if self._lease and self._settled:
+            while news := self._lease.poll():
+                if news["run"] == self._run:
+                    self._exit_code = news["exit"]
+            if self._lease.ended:
+                self._drop_lease()
+        return self._exit_code
+
+    async def _exit(self) -> int | None:
+        while await self.poll() is None and self._lease:
+            await self._lease.readable()
+        return self._exit_code
+
+    async def wait(self) -> int | None:
+        code = await self._exit()
+        self._launched = False
+        return code
+
+    async def send_signal(self, signum: int) -> None:
+        if await self.poll() is None:
+            await self._client.async_call("signal", kernel=self.kernel_id, number=signum)
+
+    async def kill(self, restart: bool = False) -> None:
+        await self.send_signal(signal.SIGKILL)
+        await self._exit()
+
+    async def terminate(self, restart: bool = False) -> None:
+        await self.send_signal(signal.SIGTERM)
+
+    async def shutdown_requested(self, restart: bool = False) -> None:
+        # Jupyter would notice the exit only at its next poll, up to 100 ms later.
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._exit(), _GRACE_SECONDS)
+
+    async def cleanup(self, restart: bool = False) -> None:
+        if restart:  # the only call that tells the truth about a restart
+            return
+        await self.poll()
+        if self._lease:
+            # Closing the lease is enough, but this waits until all is gone.
+            with contextlib.suppress(SpaceKernelsError):
+                await self._client.async_call("release", kernel=self.kernel_id)
+        self._drop_lease()
+        self._launched = False

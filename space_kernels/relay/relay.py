@@ -1,0 +1,190 @@
+"""Carries messages between a kernel's clients and its guest. The signing key stays on this side."""
+
+import asyncio
+import json
+from collections import deque
+from pathlib import Path
+from typing import Any, Protocol
+
+from space_kernels.link.jupyter import TOO_LARGE, Message, compose, error_content
+from space_kernels.link.streams import MessageTooLargeError, Stream
+from space_kernels.relay.signing import signed, verified
+from space_kernels.relay.sockets import ClientSockets
+
+_REQUESTS = {Stream.CONTROL: "control", Stream.STDIN: "stdin", Stream.SHELL: "shell"}
+_CHANNELS = _REQUESTS | {Stream.IOPUB: "iopub"}
+_MOST_HELD = 1000
+_BATCH = 100  # messages in one turn, so that a flood cannot starve other kernels
+STALL_SECONDS = 5.0
+
+
+class Guest(Protocol):
+    session: str
+
+    def has_room(self, stream: Stream) -> bool: ...
+
+    def send(self, stream: Stream, message: Message) -> None: ...
+
+    def receive(self, stream: Stream) -> Message | None: ...
+
+
+class Observer(Protocol):
+    def kernel_said(self, message: Message) -> None:
+        """Called before the message goes out, so a notice sent from here comes first."""
+
+
+class Relay:
+    def __init__(self, folder: Path, key: bytes, observer: Observer) -> None:
+        self._key, self._observer = key, observer
+        self._loop = asyncio.get_running_loop()
+        self._guest: Guest | None = None
+        self._session = ""
+        self._held: dict[Stream, deque[Message]] = {stream: deque() for stream in _REQUESTS}
+        self._unanswered: dict[str, tuple[Stream, Message]] = {}
+        self._unpublished: deque[list[bytes]] = deque()
+        self._stall: asyncio.TimerHandle | None = None
+        self._scheduled: asyncio.Handle | None = None
+        self._closed = False
+        self.sockets = ClientSockets(folder, self.pump_soon)
+
+    def attach(self, guest: Guest) -> None:
+        self._guest, self._session = guest, guest.session
+        self.pump_soon()
+
+    def detach(self) -> None:
+        """Clients' messages wait from now on."""
+        while self._guest and self._from_guest(self._guest):
+            pass
+        self._guest = None
+
+    def forget_shutdown_requests(self) -> None:
+        """One that was meant for the last process must not end the next."""
+        self._from_clients(Stream.CONTROL)
+        held = self._held[Stream.CONTROL]
+        self._held[Stream.CONTROL] = deque(m for m in held if m.type != "shutdown_request")
+
+    def notify(self, text: str) -> None:
+        """Show a line under the cell that is running."""
+        cells = (m.header for _, m in self._unanswered.values() if m.type == "execute_request")
+        self.publish("stream", {"name": "stderr", "text": text + "\n"}, next(cells, {}))
+
+    def fail_unanswered(self, name: str, text: str) -> None:
+        """End each request that the guest will never answer, so that no client waits for ever."""
+        for stream, request in self._unanswered.values():
+            self._refuse(stream, request, name, text)
+        self._unanswered.clear()
+
+    def forget_unanswered(self) -> None:
+        self._unanswered.clear()
+
+    def _refuse(self, stream: Stream, request: Message, name: str, text: str) -> None:
+        content = error_content(name, text)
+        if request.type == "execute_request":
+            self.publish("error", content, request.header)
+            content |= {"execution_count": None}
+        self._reply(stream, request, {"status": "error", **content})
+
+    def _reply(self, stream: Stream, request: Message, content: dict[str, Any]) -> None:
+        kind = request.type.removesuffix("_request") + "_reply"
+        reply = compose(kind, content, self._session, request.header, request.route)
+        self.sockets.send(_REQUESTS[stream], signed(self._key, reply))
+        self.publish("status", {"execution_state": "idle"}, request.header)
+
+    def publish(self, kind: str, content: dict[str, Any], parent: dict[str, Any]) -> None:
+        self._publish(compose(kind, content, self._session, parent))
+        self.pump_soon()
+
+    def _publish(self, message: Message) -> None:
+        self._unpublished.append(signed(self._key, message))
+        self._flush_iopub()
+
+    def _flush_iopub(self) -> None:
+        """Output waits for a slow client, but not for one that has stopped reading."""
+        while self._unpublished and self.sockets.send("iopub", self._unpublished[0]):
+            self._unpublished.popleft()
+            if self._stall:
+                self._stall.cancel()
+                self._stall = None
+        if self._unpublished and not self._stall:
+            self._stall = self._loop.call_later(STALL_SECONDS, self._give_up_waiting)
+
+    def _give_up_waiting(self) -> None:
+        self._stall = None
+        self.sockets.publish_past_full_queues(self._unpublished.popleft())
+        self.pump_soon()
+
+    def pump_soon(self) -> None:
+        if not self._scheduled and not self._closed:
+            self._scheduled = self._loop.call_soon(self._pump)
+
+    def _pump(self) -> None:
+        self._scheduled = None
+        self._flush_iopub()
+        busy = bool(self._guest and self._from_guest(self._guest))
+        for stream in _REQUESTS:
+            busy |= self._from_clients(stream)
+        if beat := self.sockets.receive("hb"):
+            self.sockets.send("hb", beat)
+        if (subscription := self.sockets.receive("iopub")) and subscription[0][:1] == b"\1":
+            topic = subscription[0][1:]
+            content = {"subscription": topic.decode(errors="replace")}
+            self._publish(compose("iopub_welcome", content, self._session, route=[topic]))
+        if busy or beat or subscription:
+            self.pump_soon()
+
+    def _from_clients(self, stream: Stream) -> bool:
+        held, busy = self._held[stream], False
+        while len(held) < _MOST_HELD and (parts := self.sockets.receive(_REQUESTS[stream])):
+            if not (message := verified(self._key, parts)):
+                return True
+            held.append(message)
+        while held and self._guest and self._guest.has_room(stream):
+            self._to_guest(self._guest, stream, held.popleft())
+            busy = True
+        return busy
+
+    def _to_guest(self, guest: Guest, stream: Stream, message: Message) -> None:
+        is_request = message.type.endswith("_request")
+        try:
+            guest.send(stream, message)
+        except MessageTooLargeError:
+            if is_request:
+                self._refuse(stream, message, "MessageTooLarge", TOO_LARGE)
+            else:
+                self.notify(TOO_LARGE)
+            return
+        if is_request:
+            message.frames[3:] = [b"{}"]  # only its header is needed from here on
+            self._unanswered[message.id] = stream, message
+
+    def _from_guest(self, guest: Guest) -> bool:
+        busy = False
+        # Output first: it was usually written before the reply that arrived with it.
+        for stream in reversed(_CHANNELS):
+            for _ in range(_BATCH):
+                if stream is Stream.IOPUB and self._unpublished:
+                    break
+                if not (message := guest.receive(stream)):
+                    break
+                self._to_clients(stream, message)
+                busy = True
+        return busy
+
+    def _to_clients(self, stream: Stream, message: Message) -> None:
+        if message.header.get("session") != self._session:  # a clone of a kernel we cannot re-key
+            message.header["session"] = self._session
+            message.frames[0] = json.dumps(message.header).encode()
+        self._observer.kernel_said(message)
+        if stream is Stream.IOPUB:
+            self._publish(message)
+        elif message.route:
+            if stream is not Stream.STDIN:
+                self._unanswered.pop(message.parent_id, None)
+            self.sockets.send(_REQUESTS[stream], signed(self._key, message))
+
+    def close(self) -> None:
+        self._closed = True
+        for handle in (self._stall, self._scheduled):
+            if handle:
+                handle.cancel()
+        self.sockets.close()

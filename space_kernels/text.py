@@ -1,0 +1,26 @@
+"""Keeps text from guests and users inert in terminals and logs."""
+
+import re
+from pathlib import Path
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Drop colours and spell out every other control character but newline and tab."""
+    plain = _COLOUR.sub("", text).replace("\r\n", "\n")
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), plain)
+
+
+def last_lines(data: bytes, count: int = 25) -> str:
+    return "\n".join(printable(data[-8192:].decode(errors="replace")).splitlines()[-count:])
+
+
+def file_tail(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - 8192))
+            return last_lines(file.read(8192))
+    except FileNotFoundError:
+        return ""

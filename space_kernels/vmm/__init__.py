@@ -1,0 +1,1 @@
+"""Firecracker, and QEMU as its emulated fallback, behind one interface."""

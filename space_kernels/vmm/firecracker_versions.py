@@ -1,0 +1,59 @@
+"""What differs between releases of Firecracker, whose API refuses any unknown field."""
+
+import re
+from typing import Any
+
+from space_kernels.errors import SpaceKernelsError
+from space_kernels.units import GIB
+from space_kernels.vmm.base import MEMORY, STATE
+
+Version = tuple[int, int, int]
+_UPGRADE = "Use 1.16.2 or later: with no other copy in its way, `space-kernels setup` fetches one."
+
+
+def spell(version: Version) -> str:
+    return ".".join(map(str, version))
+
+
+def parse_version(output: str) -> Version | None:
+    match = re.search(r"Firecracker v(\d+)\.(\d+)\.(\d+)", output)
+    return (int(match[1]), int(match[2]), int(match[3])) if match else None
+
+
+def check_version(version: Version) -> str | None:
+    """Refuse a release that cannot work, and return a warning for one that should not be used."""
+    name = f"Firecracker {spell(version)}"
+    if version < (1, 12, 0):
+        raise SpaceKernelsError(f"{name} is too old.", _UPGRADE)
+    if version in ((1, 16, 0), (1, 16, 1)):
+        raise SpaceKernelsError(f"{name} loses vsock whenever a VM is resumed.", _UPGRADE)
+    if version < (1, 16, 2):
+        return f"{name} no longer gets security fixes. {_UPGRADE}"
+    if version >= (1, 19, 0):
+        return f"{name} is newer than the releases that space-kernels knows (1.12 to 1.18)."
+    return None
+
+
+def load_request(version: Version) -> dict[str, Any]:
+    tracking = "track_dirty_pages" if version >= (1, 13, 0) else "enable_diff_snapshots"
+    return {
+        "snapshot_path": STATE,
+        "mem_backend": {"backend_type": "File", "backend_path": MEMORY},
+        "resume_vm": True,
+        tracking: True,
+    }
+
+
+def writes_sound_diffs(version: Version, memory: int) -> bool:
+    return not (version in ((1, 14, 0), (1, 14, 1)) and memory > 3 * GIB)
+
+
+def create_request(version: Version, state: str, memory: str, *, diff: bool) -> dict[str, Any]:
+    request: dict[str, Any] = {
+        "snapshot_type": "Diff" if diff else "Full",
+        "snapshot_path": state,
+        "mem_file_path": memory,
+    }
+    if version >= (1, 17, 0):
+        request["sync_snapshot_files"] = False  # we sync what we keep, after the VM has resumed
+    return request

@@ -1,0 +1,55 @@
+"""Facts about this host's processor and memory."""
+
+import functools
+import os
+import platform
+from pathlib import Path
+
+from space_kernels.errors import SpaceKernelsError
+from space_kernels.units import format_size
+
+
+@functools.cache
+def cpu() -> dict[str, str]:
+    first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    return {k.strip(): v.strip() for k, _, v in (n.partition(":") for n in first.splitlines())}
+
+
+def hardware_fingerprint() -> dict[str, str]:
+    return {
+        "CPU model": cpu().get("model name", ""),
+        "CPU features": cpu().get("flags", ""),
+        "host kernel": ".".join(platform.release().split(".")[:2]),
+    }
+
+
+def kvm_obstacle() -> SpaceKernelsError | None:
+    """Why KVM cannot work here. None is no proof that it does: only a boot shows that."""
+    if not {"vmx", "svm"} & set(cpu().get("flags", "").split()):
+        return SpaceKernelsError(
+            "This CPU offers no hardware virtualisation (vmx or svm).",
+            "Enable it in the firmware, or choose a cloud machine with nested virtualisation.",
+        )
+    if not os.path.exists("/dev/kvm"):
+        return SpaceKernelsError(
+            "/dev/kvm is missing.",
+            "Load kvm_intel or kvm_amd, or pass the device to the container.",
+        )
+    if not os.access("/dev/kvm", os.R_OK | os.W_OK):
+        return SpaceKernelsError(
+            "You may not open /dev/kvm.", 'Run `sudo usermod -aG kvm "$USER"` and log in again.'
+        )
+    return None
+
+
+def available_memory() -> int:
+    return int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024
+
+
+def require_memory(wanted: int, available: int, profile: str) -> None:
+    if wanted > available:
+        raise SpaceKernelsError(
+            f"The kernel needs {format_size(wanted)} of memory, and this host has "
+            f"{format_size(available)} available.",
+            f"Stop an idle kernel, or lower profiles.{profile}.memory in config.toml.",
+        )

@@ -1,0 +1,113 @@
+"""A VMM's process: started in its own folder and session, and never left behind."""
+
+import asyncio
+import contextlib
+import os
+import select
+import signal
+import socket
+import subprocess
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+
+from space_kernels.errors import SpaceKernelsError
+from space_kernels.text import file_tail
+
+_RECORD, _LOG = "pid", "console.log"
+_START_SECONDS = 120
+
+
+def _identity(pid: int) -> str:
+    """Unlike a pid alone, this never comes to mean another process."""
+    started = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
+    return f"{pid} {started} {Path('/proc/sys/kernel/random/boot_id').read_text()}"
+
+
+def end_recorded_process(folder: Path) -> None:
+    """End the process that an earlier daemon started in `folder`, if it still runs."""
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError, ValueError):
+        record = (folder / _RECORD).read_text()
+        pid = int(record.partition(" ")[0])
+        handle = os.pidfd_open(pid)
+        try:
+            if _identity(pid) == record:
+                signal.pidfd_send_signal(handle, signal.SIGKILL)
+                select.select([handle], [], [], 10)
+        finally:
+            os.close(handle)
+
+
+async def connect(path: Path) -> socket.socket:
+    # Through a descriptor, because the path itself may be too long for a socket address.
+    handle = os.open(path, os.O_PATH)
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    try:
+        connection.connect(f"/proc/self/fd/{handle}")
+    except OSError:
+        connection.close()
+        raise
+    finally:
+        os.close(handle)
+    return connection
+
+
+class Process:
+    def __init__(self, command: Sequence[str | Path], folder: Path, *, console: bool) -> None:
+        """Keep the `console` only of a VM that runs no user's code, which could flood it."""
+        self.folder = folder
+        with (folder / _LOG).open("ab") as log:
+            self._child = subprocess.Popen(
+                command,
+                cwd=folder,
+                env={},
+                stdin=subprocess.DEVNULL,
+                stdout=log if console else subprocess.DEVNULL,
+                stderr=log,
+                start_new_session=True,
+            )
+        self.pid = self._child.pid
+        loop = asyncio.get_running_loop()
+        self.exited: asyncio.Future[int] = loop.create_future()
+        handle = os.pidfd_open(self.pid)
+
+        def reap() -> None:
+            loop.remove_reader(handle)
+            os.close(handle)
+            self.exited.set_result(self._child.wait())
+
+        loop.add_reader(handle, reap)
+        try:
+            (folder / _RECORD).write_text(_identity(self.pid))
+        except OSError:
+            self._child.kill()
+            raise
+
+    def console_tail(self) -> str:
+        return file_tail(self.folder / _LOG)
+
+    async def connect_when_listening(self, name: str) -> socket.socket:
+        while not self.exited.done():
+            with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
+                return await connect(self.folder / name)
+            await asyncio.sleep(0.002)
+        raise ConnectionError(f"it exited with status {self.exited.result()}")
+
+    async def kill(self) -> None:
+        self._child.kill()
+        await asyncio.shield(self.exited)
+
+    @contextlib.asynccontextmanager
+    async def starting(self, name: str) -> AsyncIterator[None]:
+        """Whatever goes wrong in the block, the process does not survive it."""
+        try:
+            async with asyncio.timeout(_START_SECONDS):
+                yield
+        except BaseException as error:
+            await self.kill()
+            if not isinstance(error, OSError | EOFError):
+                raise
+            raise SpaceKernelsError(
+                f"{name} could not start the VM: {str(error) or 'it did not answer'}.",
+                "Run `space-kernels doctor` to check this host.",
+                self.console_tail(),
+            ) from error

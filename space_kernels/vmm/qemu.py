@@ -1,0 +1,108 @@
+"""QEMU's microvm machine, emulated: the fallback where KVM is absent."""
+
+import asyncio
+import json
+import socket
+from pathlib import Path
+from typing import Any
+
+from space_kernels.vmm import base, host
+from space_kernels.vmm.base import Shape
+from space_kernels.vmm.process import Process, connect
+
+# Emulation runs five-level paging and `rep movsb`, which erms and fsrm invite, very slowly.
+_CPU = "max,la57=off,erms=off,fsrm=off"
+_INCOMING = "incoming.sock"
+_SECCOMP = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
+
+
+def clock_arguments() -> str:
+    """The emulated TSC is the host's. A guest that measures it on a busy host fails, or hangs."""
+    return f"tsc=reliable tsc_early_khz={float(host.cpu()['bogomips']) * 500:.0f}"
+
+
+def command_line(program: Path, shape: Shape, *, booting: bool) -> list[str]:
+    # A booting VM writes straight into the memory file; its clones map that file copy-on-write.
+    memory = f"mem-path={base.MEMORY},size={shape.memory},share={'on' if booting else 'off'}"
+    command = [
+        *(str(program), "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"),
+        *("-sandbox", _SECCOMP, "-accel", "tcg,thread=multi,tb-size=256", "-cpu", _CPU),
+        *(
+            "-machine",
+            "microvm,acpi=on,rtc=on,suppress-vmdesc=on,memory-backend=ram",
+            "-smp",
+            str(shape.vcpus),
+        ),
+        *("-object", f"memory-backend-file,id=ram,{memory}", "-m", f"{shape.memory}B"),
+        *("-global", "virtio-mmio.force-legacy=false"),
+        *("-global", "migration.send-configuration=off"),
+        *("-serial", "stdio" if booting else "null"),
+        *("-qmp", f"unix:{base.API_SOCKET},server=on,wait=off"),
+    ]
+    for index, name in enumerate((*base.READ_ONLY_DISKS, base.DISK)):
+        access = "cache=unsafe" if name == base.DISK else "readonly=on"
+        command += ["-drive", f"id=disk{index},file={name},format=raw,if=none,{access}"]
+        command += ["-device", f"virtio-blk-device,drive=disk{index}"]
+    command += [
+        *("-device", "virtio-serial-device,max_ports=2"),
+        *("-chardev", f"socket,id=link,path={base.LINK_SOCKET},server=on,wait=off"),
+        *("-device", "virtserialport,chardev=link"),
+    ]
+    if not booting:
+        return [*command, "-incoming", f"unix:{_INCOMING}"]
+    arguments = f"{base.BOOT_ARGUMENTS} reboot=t {clock_arguments()} SPACE_LINK=serial"
+    return [*command, "-kernel", base.LINUX, "-initrd", base.INITRAMFS, "-append", arguments]
+
+
+class QemuVm:
+    def __init__(self, process: Process) -> None:
+        self.process = process
+
+    async def call(self, *commands: tuple[str, dict[str, Any]]) -> None:
+        monitor = await self.process.connect_when_listening(base.API_SOCKET)
+        reader, writer = await asyncio.open_unix_connection(sock=monitor)
+        try:
+            for name, arguments in (("qmp_capabilities", {}), *commands):
+                writer.write(json.dumps({"execute": name, "arguments": arguments}).encode())
+                while "return" not in (answer := json.loads(await reader.readuntil())):
+                    if "error" in answer:
+                        raise OSError(f"{name} gave {answer['error']['desc']}")
+        finally:
+            writer.close()
+
+    async def dial(self) -> socket.socket:
+        return await connect(self.process.folder / base.LINK_SOCKET)
+
+    async def save_template(self) -> None:
+        # Despite its name, this command needs no Xen. It saves all but the RAM.
+        save = ("xen-save-devices-state", {"filename": base.STATE, "live": False})
+        await self.call(("stop", {}), save)
+        await self.process.kill()
+
+
+class Qemu:
+    name = "qemu"
+
+    def __init__(self, program: Path, version: str) -> None:
+        self.program = program
+        self.fingerprint = {
+            "VMM": f"QEMU {version}",
+            "CPU model": host.hardware_fingerprint()["CPU model"],  # sets the TSC's rate
+        }
+
+    async def boot(self, folder: Path, shape: Shape) -> QemuVm:
+        return await self._start(folder, shape, booting=True)
+
+    async def restore(self, folder: Path, shape: Shape) -> QemuVm:
+        return await self._start(folder, shape, booting=False)
+
+    async def _start(self, folder: Path, shape: Shape, *, booting: bool) -> QemuVm:
+        command = command_line(self.program, shape, booting=booting)
+        vm = QemuVm(Process(command, folder, console=booting))
+        async with vm.process.starting("QEMU"):
+            if not booting:
+                with await vm.process.connect_when_listening(_INCOMING) as incoming:
+                    state = (folder / base.STATE).read_bytes()
+                    await asyncio.get_running_loop().sock_sendall(incoming, state)
+            await vm.call()
+        return vm

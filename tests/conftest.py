@@ -1,0 +1,54 @@
+"""Lanes. Tests that use the `host` fixture run in every lane, and the rest in `process` alone."""
+
+import contextlib
+
+import pytest
+from hypothesis import settings
+
+from tests.support.host import running_host
+from tests.support.notebook import Notebook
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--lane", choices=["process", "qemu", "firecracker"], default="process")
+
+
+def lanes_of(test):
+    if test.get_closest_marker("native"):
+        return {"qemu"}
+    if test.get_closest_marker("vm"):
+        return {"qemu", "firecracker"}
+    return {"process", "qemu", "firecracker"} if "host" in test.fixturenames else {"process"}
+
+
+def pytest_collection_modifyitems(config, items):
+    lane = config.getoption("lane")
+    config.hook.pytest_deselected(items=[test for test in items if lane not in lanes_of(test)])
+    items[:] = [test for test in items if lane in lanes_of(test)]
+
+
+@pytest.fixture(scope="session")
+def host(request):
+    with running_host(request.config.getoption("lane")) as host:
+        yield host
+        assert "Traceback" not in host.paths.log.read_text(), host.paths.log.read_text()
+
+
+@pytest.fixture
+def start(host, tmp_path):
+    """Starts kernels in the test's folder, and ends them with the test."""
+    with contextlib.ExitStack() as stack:
+
+        def start(profile="python", **options):
+            notebook = Notebook(profile, **{"cwd": str(tmp_path), **options})
+            return stack.enter_context(contextlib.closing(notebook))
+
+        yield start
+
+
+@pytest.fixture
+def notebook(start):
+    return start()

@@ -1,0 +1,93 @@
+"""Runs Python with real Firecracker: directly where KVM works, or else in an emulated KVM host.
+
+Usage: python -m tests.kvm_host.run PYTHON-ARGUMENTS...
+
+QEMU can emulate AMD's virtualisation, so a Linux booted under it has a working /dev/kvm.
+"""
+
+import importlib.metadata
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from space_kernels import files, programs
+from space_kernels.images import cpio
+from space_kernels.images.build import SEARCH_PATH
+from space_kernels.vmm import base, host, qemu, release
+from tests.kvm_host import parts
+from tests.support.cache import CACHE, REPOSITORY, link_default_image
+
+MEMORY = "8G"
+SECONDS = 3600
+COMMAND = """
+export PATH=/work/bin:{path} HOME=/root LANG=C.UTF-8 PYTHONPATH=/work/repo:/work/site
+# Emulated vector instructions are far slower than OpenSSL's plain code.
+export OPENSSL_ia32cap='~0x1000020000000000:0' SPACE_TEST_HOST=emulated
+cd /work/repo
+python -u {arguments} < /dev/null
+"""
+
+
+def stage(folder, arguments):
+    for name in ("space_kernels", "tests", "examples"):
+        ignored = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(REPOSITORY / name, folder / "repo" / name, ignore=ignored)
+    shutil.copy(REPOSITORY / "pyproject.toml", folder / "repo")
+    for name in ("images", "firecracker/images"):
+        link_default_image(folder / "repo/.cache" / name)
+    for name in ("bin", "out", "tmp", "site/space_kernels-0.dist-info"):
+        (folder / name).mkdir(parents=True)
+    (folder / "tmp").chmod(0o1777)
+    installed = importlib.metadata.distribution("space-kernels")
+    for name in ("METADATA", "entry_points.txt"):
+        (folder / "site/space_kernels-0.dist-info" / name).write_text(installed.read_text(name))
+    files.link_or_copy(parts.firecracker(), folder / "bin/firecracker")
+    (folder / "command").write_text(
+        COMMAND.format(path=SEARCH_PATH, arguments=shlex.join(arguments))
+    )
+
+
+def run_in_test_host(arguments):
+    system = parts.system()
+    with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+        folder = Path(scratch)
+        stage(folder / "work", arguments)
+        disk, initramfs = folder / "disk", folder / "initramfs"
+        options = ["-q", "-t", "ext4", "-O", "^has_journal", "-d", folder / "work"]
+        programs.run("Making the test host's disk", ["mke2fs", *options, disk, "60G"])
+        init = cpio.archive({"init": Path(__file__).with_name("init.sh").read_bytes()})
+        initramfs.write_bytes((system / "initramfs").read_bytes() + init)
+        command = [
+            *("qemu-system-x86_64", "-nodefaults", "-no-reboot", "-display", "none"),
+            *("-accel", "tcg,thread=multi", "-cpu", "EPYC,+svm,+npt", "-smp", "2", "-m", MEMORY),
+            *("-machine", "microvm,acpi=on,rtc=on", "-serial", "stdio"),
+            *("-global", "virtio-mmio.force-legacy=false"),
+            *("-kernel", system / "vmlinux", "-initrd", initramfs),
+            *("-append", f"{base.BOOT_ARGUMENTS} reboot=t loglevel=1 {qemu.clock_arguments()}"),
+            *("-drive", f"id=root,file={system / 'root.disk'},format=raw,if=none,readonly=on"),
+            *("-device", "virtio-blk-device,drive=root"),
+            *("-drive", f"id=work,file={disk},format=raw,if=none,cache=unsafe"),
+            *("-device", "virtio-blk-device,drive=work"),
+        ]
+        subprocess.run(command, stdin=subprocess.DEVNULL, timeout=SECONDS, check=True)
+        programs.run("Reading the results", ["debugfs", "-R", f"rdump /out {folder}", disk])
+        status = folder / "out/status"
+        return int(status.read_text()) if status.exists() else "The test host stopped early."
+
+
+def main(arguments):
+    if host.kvm_obstacle():
+        return run_in_test_host(arguments)
+    fetched = CACHE / "release/firecracker"
+    if not programs.find("firecracker") and not fetched.exists():
+        release.fetch(fetched.parent).rename(fetched)
+    path = f"{os.environ['PATH']}:{fetched.parent}"
+    return subprocess.call([sys.executable, *arguments], env=os.environ | {"PATH": path})
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,143 @@
+"""A space-kernels installation of a test's own, with its daemon."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from space_kernels import kernelspecs
+from space_kernels.client import Client
+from space_kernels.config import load_config
+from space_kernels.paths import Paths
+from tests.support.cache import CACHE, REPOSITORY, link_default_image
+
+# Every distinct shape costs a boot, so the suite makes do with two.
+SMALL = 'vcpus = 1\nmemory = "384 MB"\ndisk = "128m"\npreload = []\nenv = { MODE = "dev" }\n'
+PROFILES = f"""
+[profiles.python]
+pool = 1
+
+[profiles.small]
+{SMALL}
+pool = 0
+pass_env = ["WANTED", "TZ"]
+"""
+
+
+class Host:
+    def __init__(self, lane):
+        self.lane = lane
+        self.home = Path(tempfile.mkdtemp(prefix="sk-"))
+        self.paths = Paths.under(self.home)
+        self.client = Client(self.paths)
+        self.daemon = None
+        self.variables = {
+            "SPACE_KERNELS_HOME": str(self.home),
+            "JUPYTER_DATA_DIR": str(self.home / "jupyter"),
+        }
+        if lane != "process":
+            link_default_image(CACHE / lane / "images")
+            self.paths.data.symlink_to(CACHE / lane)
+
+    @property
+    def env(self):
+        return os.environ | self.variables
+
+    def configure(self, profiles=PROFILES):
+        vmm = "auto" if self.lane == "process" else self.lane
+        self.paths.config_file.write_text(f'vmm = "{vmm}"\n{profiles}')
+        specs = {
+            name: kernelspecs.kernelspec(profile, "python", emulated=False)
+            for name, profile in load_config(self.paths.config_file).profiles.items()
+        }
+        with self.activated():
+            kernelspecs.install(specs)
+
+    @contextlib.contextmanager
+    def also(self, profiles):
+        """More profiles, for the length of a block."""
+        before = self.paths.config_file.read_text().partition("\n")[2]
+        try:
+            self.configure(before + profiles)
+            yield
+        finally:
+            self.configure(before)
+
+    @contextlib.contextmanager
+    def activated(self):
+        before = dict(os.environ)
+        os.environ.update(self.variables)
+        try:
+            yield
+        finally:
+            os.environ.clear()
+            os.environ.update(before)
+
+    def start_daemon(self):
+        self.paths.state.mkdir(exist_ok=True)
+        with self.paths.log.open("ab") as log:
+            self.daemon = subprocess.Popen(
+                [sys.executable, "-m", "tests.support.daemon", self.lane],
+                cwd=REPOSITORY,
+                env=self.env,
+                stdout=subprocess.PIPE,
+                stderr=log,
+            )
+        with self.daemon.stdout:
+            assert self.daemon.stdout.readline() == b"ready\n", self.paths.log.read_text()
+
+    def stop_daemon(self):
+        self.client.stop_daemon()
+        if self.daemon:
+            self.daemon.wait()
+
+    def close(self):
+        self.stop_daemon()
+        shutil.rmtree(self.home)
+
+    def run(self, *command, **options):
+        options = {"env": self.env, "cwd": self.home} | options
+        return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+    def cli(self, *arguments, **options):
+        return self.run(sys.executable, "-m", "space_kernels", *arguments, **options)
+
+    def cli_json(self, *arguments):
+        done = self.cli(*arguments, "--json")
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    def describe(self, kernel_id):
+        return next(each for each in self.client.call("list") if each["id"] == kernel_id)
+
+    def leftovers(self):
+        """All that exists for kernels, once the pools are full and so stand still."""
+        for profile in self.client.call("status")["pools"].keys() & self.profiles():
+            self.client.call("prepare", profile=profile)
+        status = self.client.call("status")
+        pooled = {pid for pool in status["pools"].values() for pid in pool["pids"]}
+        folders = {Path(psutil.Process(pid).cwd()) for pid in pooled}
+        return [
+            *(each for each in psutil.Process(status["pid"]).children() if each.pid not in pooled),
+            *(each for each in self.paths.vms.iterdir() if each not in folders),
+            *(each for each in self.paths.sockets.iterdir() if each != self.paths.api_socket),
+            *self.paths.templates.glob("draft-*"),
+            *self.client.call("list"),
+        ]
+
+    def profiles(self):
+        return set(load_config(self.paths.config_file).profiles)
+
+
+@contextlib.contextmanager
+def running_host(lane, profiles=PROFILES):
+    with contextlib.closing(Host(lane)) as host, host.activated():
+        host.configure(profiles)
+        host.start_daemon()
+        yield host

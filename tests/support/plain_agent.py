@@ -1,0 +1,47 @@
+"""The agent as an ordinary process, for quick tests and for timing our own overhead.
+
+It isolates nothing, and it leaves the real machine's clock, mounts and entropy alone.
+"""
+
+import ctypes
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+from space_kernels import guest
+from space_kernels.guest.agent import Agent
+from space_kernels.vmm.base import LINK_SOCKET
+
+PR_SET_PDEATHSIG = 1
+
+
+class PlainMachine:
+    run_folder = Path.cwd()
+    launcher = Path(guest.__file__).with_name("launcher.py")
+
+    def spawn(self, argv, env, output, keep):
+        return subprocess.Popen(
+            argv,
+            env={"HOME": str(self.run_folder), **env},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            pass_fds=[keep],
+            start_new_session=True,
+            preexec_fn=lambda: ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL),
+        )
+
+    def _leave_the_host_alone(self, *arguments):
+        pass
+
+    end_strays = watch_memory = set_clock = add_entropy = flush_disk = _leave_the_host_alone
+
+
+if __name__ == "__main__":
+    agent = Agent(PlainMachine())
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(LINK_SOCKET)
+    listener.listen()
+    agent.transport.listen(listener)
+    agent.run()
