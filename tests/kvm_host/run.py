@@ -19,7 +19,7 @@ from space_kernels.images import cpio
 from space_kernels.images.build import SEARCH_PATH
 from space_kernels.vmm import base, host, qemu, release
 from tests.kvm_host import parts
-from tests.support.cache import CACHE, REPOSITORY, link_default_image
+from tests.support.cache import CACHE, REPOSITORY, RESULTS, link_default_image
 
 MEMORY = "8G"
 SECONDS = 3600
@@ -41,6 +41,7 @@ def stage(folder, arguments):
         link_default_image(folder / "repo/.cache" / name)
     for name in ("bin", "out", "tmp", "site/space_kernels-0.dist-info"):
         (folder / name).mkdir(parents=True)
+    (folder / "repo/.cache/results").symlink_to("/work/out")
     (folder / "tmp").chmod(0o1777)
     installed = importlib.metadata.distribution("space-kernels")
     for name in ("METADATA", "entry_points.txt"):
@@ -75,6 +76,9 @@ def run_in_test_host(arguments):
         ]
         subprocess.run(command, stdin=subprocess.DEVNULL, timeout=SECONDS, check=True)
         programs.run("Reading the results", ["debugfs", "-R", f"rdump /out {folder}", disk])
+        RESULTS.mkdir(exist_ok=True)
+        for result in folder.glob("out/*.json"):
+            shutil.copy(result, RESULTS)
         status = folder / "out/status"
         return int(status.read_text()) if status.exists() else "The test host stopped early."
 

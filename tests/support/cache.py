@@ -10,6 +10,7 @@ from space_kernels.images.library import Library
 
 REPOSITORY = Path(__file__).parents[2]
 CACHE = REPOSITORY / ".cache"
+RESULTS = CACHE / "results"
 
 
 def default_image():

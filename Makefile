@@ -1,0 +1,51 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PACKAGES := debian-archive-keyring e2fsprogs git mmdebstrap python3-venv qemu-system-x86 \
+	squashfs-tools uidmap
+WITH_KVM := $(BIN)/python -m tests.kvm_host.run
+
+.PHONY: run lab quick test bench lint packages
+
+run: .venv/product
+	$(BIN)/space-kernels setup
+	$(BIN)/space-kernels run examples/tour.ipynb
+
+lab: .venv/lab
+	$(BIN)/space-kernels setup
+	$(BIN)/jupyter lab examples/tour.ipynb
+
+quick: lint
+	$(BIN)/pytest -q
+
+test: lint
+	scripts/in-parallel '$(BIN)/python -m tests.support.cache' '$(BIN)/python -m tests.kvm_host.parts'
+	scripts/in-parallel '$(BIN)/pytest -q && $(BIN)/pytest -q --lane qemu' \
+		'$(WITH_KVM) -m pytest -q --lane firecracker'
+
+bench: .venv/dev
+	$(BIN)/python -m tests.bench --lane process
+	$(BIN)/python -m tests.bench --lane qemu
+	$(WITH_KVM) -m tests.bench --lane firecracker
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+packages:
+	@scripts/install-packages $(PACKAGES)
+
+.venv/product: pyproject.toml | packages
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet 'pip>=25.1'
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/lab: .venv/product
+	$(BIN)/pip install --quiet --editable '.[lab]'
+	@touch $@
+
+.venv/dev: .venv/product
+	$(BIN)/pip install --quiet --group dev
+	@touch $@

@@ -1,0 +1,52 @@
+"""The commands, against real kernels."""
+
+import asyncio
+import codecs
+import contextlib
+import json
+from pathlib import Path
+
+import nbformat
+import pytest
+
+from tests.support.cli import refusal, write_notebook
+from tests.support.notebook import Frontend
+
+
+def test_run_uses_a_vm_whatever_the_notebook_names_and_saves_even_a_failure(host, tmp_path):
+    cells = "import os; print(os.environ['MODE'], '\\x1b]0;title')", "1 / 0", "print('never')"
+    path = write_notebook(tmp_path / "a b.ipynb", *cells, kernel="python3")
+    path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
+
+    done = host.cli("run", path, "--profile", "small", "--output", tmp_path / "out.ipynb")
+
+    assert "Code cell 2 of" in refusal(done)
+    assert done.stdout.startswith("dev \\x1b]0;title\n")
+    saved = nbformat.read(tmp_path / "out.ipynb", 4).cells
+    assert [[o.output_type for o in cell.outputs] for cell in saved] == [["stream"], ["error"], []]
+    assert host.leftovers() == []
+
+
+def test_ps_connect_and_stop(host, notebook):
+    notebook.run("x = 41")
+
+    (listed,) = host.cli_json("ps")
+    file = Path(host.cli("connect", notebook.id[:6]).stdout.strip())
+    with contextlib.closing(Frontend(json.loads(file.read_text()))) as console:
+        assert console.value("x + 1") == 42
+    assert host.cli("stop", notebook.id[:6]).returncode == 0
+
+    assert (listed["id"], listed["profile"], listed["state"]) == (notebook.id, "python", "running")
+    assert asyncio.run(notebook.manager.provisioner.wait()) == -9
+    assert host.leftovers() == []
+
+
+@pytest.mark.vm
+def test_setup_then_doctor_agree_that_the_host_works(host):
+    done = host.cli("setup")
+
+    assert done.returncode == 0, done.stderr
+    assert "Building" not in done.stderr
+    spec = json.loads((host.home / "jupyter/kernels/space-small/kernel.json").read_text())
+    assert ("[emulated]" in spec["display_name"]) == (host.lane == "qemu")
+    assert "failed" not in {finding["status"] for finding in host.cli_json("doctor")}

@@ -1,0 +1,134 @@
+"""The relay between real ZMQ clients and a scripted guest."""
+
+import asyncio
+import tempfile
+from collections import defaultdict, deque
+from pathlib import Path
+
+import pytest
+import zmq
+import zmq.asyncio
+
+from space_kernels.link.jupyter import compose
+from space_kernels.link.streams import MessageTooLargeError, Stream
+from space_kernels.relay import relay as relay_module
+from space_kernels.relay.relay import Relay
+from space_kernels.relay.signing import signed, verified
+
+KEY = b"key"
+
+
+class Rig:
+    """Plays the guest and the observer."""
+
+    session = "clone"
+
+    def __init__(self, folder):
+        self.relay = Relay(folder / "sockets", KEY, self)
+        self.outgoing, self.requests = defaultdict(deque), asyncio.Queue()
+        self.context = zmq.asyncio.Context()
+
+    def has_room(self, stream):
+        return True
+
+    def send(self, stream, message):
+        if message.content.get("huge"):
+            raise MessageTooLargeError
+        self.requests.put_nowait(message)
+
+    def receive(self, stream):
+        return self.outgoing[stream].popleft() if self.outgoing[stream] else None
+
+    def kernel_said(self, message):
+        pass
+
+    def client(self, name, kind=zmq.DEALER):
+        socket = self.context.socket(kind)
+        socket.connect(f"ipc://{self.relay.sockets.folder / name}")
+        return socket
+
+    async def subscriber(self):
+        socket = self.client("iopub", zmq.SUB)
+        socket.subscribe(b"")
+        assert (await read(socket)).type == "iopub_welcome"
+        return socket
+
+
+async def read(socket):
+    return verified(KEY, await socket.recv_multipart())
+
+
+async def request(socket, kind, content=None):
+    await socket.send_multipart(signed(KEY, compose(kind, content or {}, "client", route=[])))
+
+
+@pytest.fixture
+def play():
+    async def with_rig(scene):
+        with tempfile.TemporaryDirectory() as folder:
+            rig = Rig(Path(folder))
+            try:
+                await scene(rig)
+            finally:
+                rig.relay.close()
+                rig.context.destroy(linger=0)
+
+    return lambda scene: asyncio.run(with_rig(scene))
+
+
+def test_a_client_that_stops_reading_costs_the_others_no_output(play, monkeypatch):
+    monkeypatch.setattr(relay_module, "STALL_SECONDS", 0.5)
+
+    async def scene(rig):
+        rig.relay.attach(rig)
+        _stuck, reader = await rig.subscriber(), await rig.subscriber()
+        rig.outgoing[Stream.IOPUB].extend(
+            compose("stream", {"n": n}, "clone") for n in range(15000)
+        )
+        rig.relay.pump_soon()
+
+        assert [(await read(reader)).content["n"] for _ in range(15000)] == list(range(15000))
+
+    play(scene)
+
+
+def test_requests_wait_for_the_next_process_but_a_shutdown_does_not(play):
+    async def scene(rig):
+        control = rig.client("control")
+        await request(control, "shutdown_request")
+        await request(control, "debug_request")
+        while len(rig.relay._held[Stream.CONTROL]) < 2:
+            await asyncio.sleep(0)
+
+        rig.relay.forget_shutdown_requests()
+        rig.relay.attach(rig)
+
+        assert (await rig.requests.get()).type == "debug_request"
+
+    play(scene)
+
+
+def test_a_request_too_large_for_the_link_gets_an_error_reply(play):
+    async def scene(rig):
+        rig.relay.attach(rig)
+        shell = rig.client("shell")
+
+        await request(shell, "execute_request", {"huge": True})
+
+        reply = await read(shell)
+        assert (reply.type, reply.content["ename"]) == ("execute_reply", "MessageTooLarge")
+
+    play(scene)
+
+
+def test_messages_carry_the_clones_session_and_not_the_templates(play):
+    async def scene(rig):
+        rig.relay.attach(rig)
+        reader = await rig.subscriber()
+
+        rig.outgoing[Stream.IOPUB].append(compose("status", {}, "template"))
+        rig.relay.pump_soon()
+
+        assert (await read(reader)).header["session"] == "clone"
+
+    play(scene)

@@ -1,0 +1,123 @@
+"""Which VMM is used, and which Firecracker."""
+
+import functools
+import hashlib
+import http.server
+import io
+import os
+import tarfile
+import threading
+
+import pytest
+
+from space_kernels import SpaceKernelsError
+from space_kernels.config import Config
+from space_kernels.paths import Paths
+from space_kernels.units import GIB
+from space_kernels.vmm import choice, host, release
+from space_kernels.vmm import firecracker_versions as versions
+
+
+@pytest.mark.parametrize("version", [(1, 11, 9), (1, 16, 0), (1, 16, 1)])
+def test_releases_that_cannot_work_are_refused(version):
+    with pytest.raises(SpaceKernelsError, match=r"1\.16\.2 or later"):
+        versions.check_version(version)
+
+
+@pytest.mark.parametrize(
+    ("version", "warns"),
+    [
+        ((1, 12, 1), True),
+        ((1, 15, 1), True),
+        ((1, 16, 2), False),
+        ((1, 18, 0), False),
+        ((1, 19, 0), True),
+    ],
+)
+def test_releases_outside_support_get_a_warning(version, warns):
+    assert bool(versions.check_version(version)) == warns
+
+
+def test_api_fields_follow_the_version():
+    assert "enable_diff_snapshots" in versions.load_request((1, 12, 1))
+    assert "track_dirty_pages" not in versions.load_request((1, 12, 1))
+    assert "enable_diff_snapshots" not in versions.load_request((1, 13, 0))
+    assert "sync_snapshot_files" not in versions.create_request((1, 16, 2), "s", "m", diff=True)
+    assert "sync_snapshot_files" in versions.create_request((1, 17, 0), "s", "m", diff=True)
+    assert not versions.writes_sound_diffs((1, 14, 1), 4 * GIB)
+    assert versions.writes_sound_diffs((1, 14, 2), 4 * GIB)
+
+
+@pytest.fixture
+def choose(tmp_path, monkeypatch):
+    """Chooses on a host with KVM, whose Firecracker is a script that counts its boots."""
+    monkeypatch.setattr(host, "kvm_obstacle", lambda: None)
+    paths, program = Paths.under(tmp_path), tmp_path / "firecracker"
+    paths.data.mkdir()
+
+    def choose(console, vmm="auto", version="1.18.0", **options):
+        boot = f"echo >> {tmp_path}/boots; echo {console}"
+        program.write_text(
+            f'#!/bin/sh\n[ "$1" = --version ] && echo Firecracker v{version} || {{ {boot}; }}'
+        )
+        program.chmod(0o755)
+        return choice.choose_vmm(Config(vmm, program), paths, tmp_path, **options)
+
+    return choose
+
+
+def test_one_trial_boot_confirms_kvm_and_is_remembered(choose, tmp_path):
+    assert [choose("6789").vmm.name for _ in range(2)] == ["firecracker"] * 2
+    assert (tmp_path / "boots").read_text() == "\n"
+
+
+def test_kvm_that_cannot_boot_means_labelled_emulation_until_a_retry_works(choose):
+    fallback = choose("emulation failure")
+
+    assert fallback.vmm.name == "qemu"
+    assert "not a security boundary" in fallback.warning
+    assert choose("6789").vmm.name == "qemu"
+    assert choose("6789", retry=True).vmm.name == "firecracker"
+
+
+def test_there_is_no_fallback_when_the_config_names_firecracker(choose):
+    with pytest.raises(SpaceKernelsError, match="emulation failure"):
+        choose("emulation failure", vmm="firecracker")
+
+
+def test_a_refused_release_is_an_error_and_not_a_reason_to_emulate(choose):
+    with pytest.raises(SpaceKernelsError, match="loses vsock"):
+        choose("6789", version="1.16.1")
+
+
+@pytest.fixture
+def published(tmp_path):
+    archive = tmp_path / "release.tgz"
+    with tarfile.open(archive, "w:gz") as tar:
+        member = tarfile.TarInfo(release.MEMBER)
+        member.size = 7
+        tar.addfile(member, io.BytesIO(b"program"))
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield (
+            f"http://127.0.0.1:{server.server_port}/release.tgz",
+            hashlib.sha256(archive.read_bytes()).hexdigest(),
+        )
+        server.shutdown()
+
+
+def test_a_release_with_the_pinned_digest_is_installed(published, tmp_path):
+    program = release.fetch(tmp_path / "programs", *published)
+
+    assert program.read_bytes() == b"program"
+    assert os.access(program, os.X_OK)
+
+
+def test_a_release_with_another_digest_or_none_at_all_installs_nothing(published, tmp_path):
+    with pytest.raises(SpaceKernelsError, match="has SHA-256"):
+        release.fetch(tmp_path / "programs", published[0])
+    with pytest.raises(SpaceKernelsError, match="Cannot download"):
+        release.fetch(tmp_path / "programs", published[0] + ".gone")
+
+    assert not (tmp_path / "programs").exists()
