@@ -1,0 +1,1 @@
+"""The host side of the workspace, and the calls that the guest makes to it."""
