@@ -28,6 +28,8 @@ _FILE_ATTR = fuse.ATTR_OUT.pack(_FILE_ATTRIBUTES_NS)
 _DIRECTORY_ATTR = fuse.ATTR_OUT.pack(0)
 _OPENED = fuse.OPEN_OUT.pack(0, 0)
 _OPENED_UNCHANGED = fuse.OPEN_OUT.pack(0, fuse.FOPEN_KEEP_CACHE)
+# Through the page cache, a write is copied once more and split at each partly filled page.
+_OPENED_TO_WRITE = fuse.OPEN_OUT.pack(0, fuse.FOPEN_DIRECT_IO)
 _RIGHTS = (os.R_OK, os.W_OK, os.R_OK | os.W_OK, os.R_OK | os.W_OK)  # by O_ACCMODE
 _CHANGES = (
     (fuse.FATTR_MODE, calls.SET_MODE),
@@ -95,7 +97,7 @@ class Files:
             flags |= calls.RESIZE
         entry = yield from self._make(parent, name, mode, flags)
         parent.children[name].opens += 1
-        return [*entry, _OPENED]
+        return [*entry, _OPENED_TO_WRITE if open_flags & os.O_WRONLY else _OPENED]
 
     def mkdir(self, parent: Node, body: bytes) -> Steps[Message]:
         name, mode = body[8:-1], stat.S_IFDIR | fuse.U32.unpack_from(body)[0]
@@ -121,6 +123,8 @@ class Files:
             yield from self._sides.ask(node.private, call)
             node.content, node.version = None, 0
         node.opens += 1
+        if flags & os.O_WRONLY:
+            return [_OPENED_TO_WRITE]
         unchanged = node.version and node.version == node.cached_version
         node.cached_version = node.version
         return [_OPENED_UNCHANGED if unchanged else _OPENED]
