@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := debian-archive-keyring e2fsprogs git mmdebstrap python3-venv qemu-system-x86 \
-	squashfs-tools uidmap
+	skopeo squashfs-tools uidmap umoci
 WITH_KVM := $(BIN)/python -m tests.kvm_host.run
 
 .PHONY: run lab quick test bench lint packages

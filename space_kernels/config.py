@@ -21,6 +21,9 @@ class Profile:
     pool: int = 2
     env: Mapping[str, str] = field(default_factory=dict)
     pass_env: tuple[str, ...] = ()
+    workspace: str = "rw"
+    workspace_root: str = "notebook"
+    workspace_show: tuple[str, ...] = ()
 
 
 DEFAULT_PRELOAD = ("numpy", "pandas", "matplotlib")
@@ -52,6 +55,9 @@ _PROFILE_KEYS: dict[str, values.Reader] = {
     "pool": values.whole_number(0, 64),
     "env": values.environment,
     "pass_env": values.list_of(values.variable_name),
+    "workspace": values.choice("rw", "ro", "none"),
+    "workspace_root": values.choice("notebook", "project"),
+    "workspace_show": values.list_of(values.matching(r"\.(?!\.$)[^/*]+", 'a name such as ".git"')),
 }
 _profile_name = values.matching(
     r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}", "letters, digits, dots, hyphens and underscores"

@@ -14,7 +14,7 @@ Progress = Callable[[str], None]
 PACKAGES = {
     "mke2fs": "e2fsprogs",
     "mksquashfs": "squashfs-tools",
-    "mmdebstrap": "mmdebstrap",
+    "unsquashfs": "squashfs-tools",
     "qemu-system-x86_64": "qemu-system-x86",
 }
 

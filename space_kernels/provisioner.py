@@ -11,6 +11,7 @@ from jupyter_client.connect import KernelConnectionInfo
 from jupyter_client.provisioning.provisioner_base import KernelProvisionerBase
 from traitlets import Unicode
 
+from space_kernels import off_limits
 from space_kernels.client import Client, Response
 from space_kernels.errors import SpaceKernelsError
 
@@ -38,7 +39,12 @@ class SpaceProvisioner(KernelProvisionerBase):
         return await super().pre_launch(cmd=[], **kwargs)
 
     async def launch_kernel(self, cmd: list[str], **kwargs: Any) -> KernelConnectionInfo:
-        launch = {"cwd": os.path.abspath(kwargs.get("cwd") or "."), "env": dict(kwargs["env"])}
+        launch = {
+            "cwd": os.path.abspath(kwargs.get("cwd") or "."),
+            "env": dict(kwargs["env"]),
+            "private": off_limits.private_folders(self._client.paths),
+            "environments": off_limits.python_environments(),
+        }
         await self.poll()
         self._settled = False
         try:

@@ -12,11 +12,14 @@ from typing import Any
 
 from space_kernels import files
 from space_kernels.config import Profile
-from space_kernels.daemon import notices, startup
+from space_kernels.daemon import notices
 from space_kernels.daemon.sandbox import Sandbox
+from space_kernels.daemon.sharing import FileService, Share
+from space_kernels.daemon.startup import HOME, Startup, passed_environment
 from space_kernels.daemon.templates import Template
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.link.jupyter import Message
+from space_kernels.link.streams import Stream
 from space_kernels.relay.relay import Relay
 from space_kernels.vmm.choice import EMULATED
 
@@ -30,6 +33,8 @@ class Launch:
 
     cwd: str
     env: Mapping[str, str]
+    private: list[str]
+    environments: list[str]
 
 
 class Kernel:
@@ -39,11 +44,13 @@ class Kernel:
         key: str,
         profile: Profile,
         template: Template,
+        share: Share | None,
         folder: Path,
         new_sandbox: Callable[[], Awaitable[Sandbox]],
     ) -> None:
         self.id, self.profile, self.template = kernel_id, profile, template
         self._key, self._new_sandbox = key, new_sandbox
+        self._share = share
         self._created = time.time()
         self._sandbox: Sandbox | None = None
         self._lock = asyncio.Lock()
@@ -82,7 +89,9 @@ class Kernel:
             self.relay.detach()
             if not (sandbox := await self._with_new_process()):
                 sandbox = self._sandbox = await self._new_sandbox()
-            await startup.claim(sandbox, "~", startup.passed_environment(self.profile, launch.env))
+                await self._show_workspace(sandbox)
+            cwd = self._share.cwd(launch.cwd) if self._share else HOME
+            await self._startup(sandbox).claim(cwd, passed_environment(self.profile, launch.env))
             self.run += 1
             self.exit_code = None
             sandbox.owner = self
@@ -105,14 +114,25 @@ class Kernel:
             self._sandbox = None
             await sandbox.destroy()
             return None
-        await startup.start_kernel(sandbox, self.template.kernel, self.profile)
-        await startup.individualise(sandbox)
+        await self._startup(sandbox).start()
+        await self._startup(sandbox).individualise()
         return sandbox
+
+    def _startup(self, sandbox: Sandbox) -> Startup:
+        return Startup(sandbox, self.template.kernel, self.profile)
+
+    async def _show_workspace(self, sandbox: Sandbox) -> None:
+        if self._share:
+            sandbox.files = FileService(self._share.open(), sandbox.connection)
+            await sandbox.order("share", path=self._share.root)
 
     def signal(self, number: int) -> None:
         if self.exit_code is not None or not self._sandbox:
             return
-        self._sandbox.post("signal", number=number)
+        if number == signal.SIGINT and self.template.kernel.interrupt_mode == "message":
+            self._sandbox.tell(Stream.CONTROL, "interrupt_request")
+        else:
+            self._sandbox.post("signal", number=number)
         if number == signal.SIGKILL:  # its outcome is certain, so nobody need wait for the guest
             self.relay.forget_unanswered()
             self._ended(-number, "")

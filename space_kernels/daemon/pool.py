@@ -4,8 +4,8 @@ import asyncio
 import logging
 from collections import deque
 
-from space_kernels.daemon import startup
 from space_kernels.daemon.sandbox import Sandbox
+from space_kernels.daemon.startup import Startup
 from space_kernels.daemon.templates import Template
 
 # A restore would compete with the first cell of the kernel that emptied the place.
@@ -16,9 +16,10 @@ log = logging.getLogger(__name__)
 async def fresh_clone(template: Template, *, rehearse: bool = False) -> Sandbox:
     sandbox = await template.clone()
     try:
-        await startup.individualise(sandbox)
+        startup = Startup(sandbox, template.kernel, template.profile)
+        await startup.individualise()
         if rehearse:
-            await startup.rehearse(sandbox)
+            await startup.rehearse()
     except BaseException:
         await sandbox.destroy()
         raise

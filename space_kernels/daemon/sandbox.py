@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from space_kernels.daemon.connection import Connection
+from space_kernels.daemon.sharing import FileService
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.link.jupyter import Message, compose, json_object
 from space_kernels.link.streams import Stream
@@ -44,6 +45,7 @@ class Sandbox:
     def __init__(self, vm: Vm) -> None:
         self.vm = vm
         self.owner: Owner | None = None  # with none, the kernel's messages are ours
+        self.files: FileService | None = None
         self.session = ""
         self.key = b""
         self.has_published = False
@@ -69,6 +71,8 @@ class Sandbox:
             return
         self.failure = SpaceKernelsError(cause, fix, self.vm.process.console_tail())
         self.connection.close()
+        if self.files:
+            self.files.close()
         self._changed.set()
         if self.owner:
             asyncio.get_running_loop().call_soon(self.owner.vm_failed, self.failure)
@@ -117,7 +121,7 @@ class Sandbox:
             del self._answers[number]
         if "error" in answer:
             self._require_kernel()
-            raise GuestError(printable(str(answer["error"])[:2000]))
+            raise GuestError(str(answer["error"]))
 
     def _require_kernel(self) -> None:
         if self.exit:
@@ -142,6 +146,9 @@ class Sandbox:
         finally:
             del self._replies[request.id]
             self._idle.discard(request.id)
+
+    def tell(self, stream: Stream, kind: str) -> None:
+        self.send(stream, compose(kind, {}, _OWN_SESSION, route=[]))
 
     def has_room(self, stream: Stream) -> bool:
         return self.connection.endpoint.backlog(stream) < _LARGEST_BACKLOG
@@ -173,6 +180,8 @@ class Sandbox:
         self._changed.set()
 
     def _on_data(self) -> None:
+        if self.files:
+            self.files.pump()
         if self.owner:
             self.owner.messages_arrived()
         else:
@@ -202,5 +211,5 @@ class GuestError(SpaceKernelsError):
     """The agent could not carry out an order."""
 
     def __init__(self, reason: str) -> None:
-        super().__init__(f"The guest reported {reason}.", "Check the profile and its image.")
-        self.reason = reason
+        self.reason = printable(reason[:2000])
+        super().__init__(f"The guest reported {self.reason}.", "Check the profile and its image.")

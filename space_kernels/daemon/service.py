@@ -5,9 +5,11 @@ import secrets
 import shutil
 from collections.abc import Iterable
 
+from space_kernels import off_limits
 from space_kernels.config import Config, Profile, load_config
 from space_kernels.daemon.kernel import Kernel, Launch
 from space_kernels.daemon.pool import Pool
+from space_kernels.daemon.sharing import plan_share
 from space_kernels.daemon.templates import TemplateSource
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.paths import Paths, private_folder
@@ -67,11 +69,14 @@ class Service:
     ) -> Kernel:
         config = load_config(self.paths.config_file)
         profile = config.profile(profile_name)
+        private = [*launch.private, *off_limits.private_folders(self.paths)]
+        environments = [*launch.environments, *off_limits.python_environments()]
+        share = plan_share(profile, launch.cwd, sorted(set(private)), sorted(set(environments)))
         pool = await self._pool(config, profile, progress)
         if kernel_id in self.kernels:
             raise SpaceKernelsError(f"Kernel {kernel_id!r} already runs.", "Use another id.")
         folder = self.paths.sockets / secrets.token_hex(4)
-        kernel = Kernel(kernel_id, key, profile, pool.template, folder, pool.take)
+        kernel = Kernel(kernel_id, key, profile, pool.template, share, folder, pool.take)
         self.kernels[kernel_id] = kernel
         try:
             await kernel.launch(launch)

@@ -1,15 +1,17 @@
 """The steps that take a guest's kernel from nothing to a user's own: start, warm, clone, claim."""
 
 import os
+import secrets
 import uuid
 from collections.abc import Mapping
-from typing import Any
 
 from space_kernels.config import DEFAULT_PRELOAD, Profile
+from space_kernels.daemon import dialects
 from space_kernels.daemon.sandbox import GuestError, Sandbox
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.images.library import GuestKernel
 
+HOME = "~"
 _BASE_ENVIRONMENT = {"LANG": "C.UTF-8", "SHELL": "/bin/bash", "PIP_ROOT_USER_ACTION": "ignore"}
 # Each of these imports something on first use, which every clone would otherwise wait for.
 _FIRST_USES = (
@@ -19,63 +21,96 @@ _FIRST_USES = (
 )
 
 
-async def start_kernel(sandbox: Sandbox, kernel: GuestKernel, profile: Profile) -> dict[str, Any]:
-    """Start the kernel's process, and return its kernel_info once it answers."""
-    sandbox.exit, sandbox.has_published = None, False
-    argv = [kernel.argv[0], "{launcher}", *kernel.argv[3:]]
-    env = {**_BASE_ENVIRONMENT, **kernel.env, **profile.env}
-    # No key: the host has checked the signature, and the guest's own sockets are private to it.
-    await sandbox.order("start", argv=argv, env=env, key="")
-    while True:  # output is lost until the agent's subscription has reached the kernel
-        reply = await sandbox.ask("kernel_info_request", {}, await_idle=False)
-        if sandbox.has_published:
-            return reply.content
-
-
-async def _run_unseen(sandbox: Sandbox, code: str, *, silent: bool = True) -> None:
-    content = {"code": code, "silent": silent, "store_history": False, "stop_on_error": False}
-    await sandbox.ask("execute_request", content | {"user_expressions": {}, "allow_stdin": False})
-
-
-async def preload(sandbox: Sandbox, profile: Profile) -> None:
-    modules = DEFAULT_PRELOAD if profile.preload is None else profile.preload
-    order = {"op": "preload", "modules": modules, "optional": profile.preload is None}
-    try:
-        await sandbox.order("launcher", order=order)
-    except GuestError as error:
-        raise SpaceKernelsError(
-            f"Preloading failed with {error.reason}.",
-            f"Correct profiles.{profile.name}.preload, or add the package to the image.",
-        ) from error
-
-
-async def warm_up(sandbox: Sandbox, profile: Profile) -> None:
-    await preload(sandbox, profile)
-    for code in _FIRST_USES:
-        await _run_unseen(sandbox, code)
-    await sandbox.order("launcher", order={"op": "settle"})
-
-
-async def individualise(sandbox: Sandbox) -> None:
-    """Make a clone unlike its siblings. Linux goes first, as all else is seeded from it."""
-    sandbox.session = str(uuid.uuid4())
-    await sandbox.order("entropy", entropy=os.urandom(64).hex(), set_clock=True)
-    await sandbox.order("launcher", order={"op": "individualise", "session": sandbox.session})
-
-
-async def rehearse(sandbox: Sandbox) -> None:
-    """Touch the pages that a claim and a first cell need, while nobody is waiting."""
-    for _ in range(2):
-        await claim(sandbox, "~", {})
-        await _run_unseen(sandbox, "pass")
-
-
-async def claim(sandbox: Sandbox, cwd: str, env: Mapping[str, str]) -> None:
-    await sandbox.order("launcher", order={"op": "claim", "cwd": cwd, "env": env}, set_clock=True)
+def guest_key(kernel: GuestKernel) -> bytes:
+    """No secret: the host has checked the real signature. Not every kernel can do without one."""
+    return b"" if dialects.is_ipykernel(kernel) else b"guest"
 
 
 def passed_environment(profile: Profile, client: Mapping[str, str]) -> dict[str, str]:
     """All of the client's environment that enters the guest."""
-    return {
-        name: client[name] for name in (*profile.pass_env, "JPY_SESSION_NAME") if name in client
-    }
+    names = (*profile.pass_env, "JPY_SESSION_NAME")
+    return {name: client[name] for name in names if name in client}
+
+
+class Startup:
+    def __init__(self, sandbox: Sandbox, kernel: GuestKernel, profile: Profile) -> None:
+        self._sandbox, self._kernel, self._profile = sandbox, kernel, profile
+        self._dialect = dialects.dialect_of(kernel)
+        self._has_launcher = dialects.is_ipykernel(kernel)
+        sandbox.key = guest_key(kernel)
+
+    async def start(self) -> None:
+        """Start the kernel for nobody in particular, if it is one that can be claimed later."""
+        if dialects.can_be_cloned(self._kernel):
+            await self._start(HOME, {})
+
+    async def _start(self, cwd: str, extra_env: Mapping[str, str]) -> None:
+        sandbox = self._sandbox
+        sandbox.exit, sandbox.has_published = None, False
+        env = {**_BASE_ENVIRONMENT, **self._kernel.env, **self._profile.env, **extra_env}
+        argv = dialects.command(self._kernel, cwd)
+        await sandbox.order("start", argv=argv, env=env, key=sandbox.key.decode())
+        while not sandbox.has_published:  # output is lost until the agent's subscription arrives
+            await sandbox.ask("kernel_info_request", {}, await_idle=False)
+
+    async def _run(self, code: str, *, may_fail: bool = False) -> None:
+        content = {"code": code, "silent": True, "store_history": False, "stop_on_error": False}
+        content |= {"user_expressions": {}, "allow_stdin": False}
+        reply = await self._sandbox.ask("execute_request", content)
+        if reply.content.get("status") != "ok" and not may_fail:
+            raise GuestError(
+                f"that its kernel could not be prepared: {reply.content.get('evalue')}"
+            )
+
+    async def preload(self) -> None:
+        profile = self._profile
+        if not self._has_launcher:
+            if profile.preload:
+                raise SpaceKernelsError(
+                    f"The kernel of the image {profile.image!r} is not ipykernel, so it cannot "
+                    "preload modules.",
+                    f"Remove profiles.{profile.name}.preload.",
+                )
+            return
+        modules = DEFAULT_PRELOAD if profile.preload is None else profile.preload
+        order = {"op": "preload", "modules": modules, "optional": profile.preload is None}
+        try:
+            await self._sandbox.order("launcher", order=order)
+        except GuestError as error:
+            raise SpaceKernelsError(
+                f"Preloading failed with {error.reason}.",
+                f"Correct profiles.{profile.name}.preload, or add the package to the image.",
+            ) from error
+
+    async def warm_up(self) -> None:
+        await self.preload()
+        if self._has_launcher:
+            for code in _FIRST_USES:
+                await self._run(code, may_fail=True)
+            await self._sandbox.order("launcher", order={"op": "settle"})
+
+    async def individualise(self) -> None:
+        """Make a clone unlike its siblings. Linux goes first, as all else is seeded from it."""
+        sandbox = self._sandbox
+        sandbox.session = str(uuid.uuid4())
+        await sandbox.order("entropy", entropy=os.urandom(64).hex(), set_clock=True)
+        if self._has_launcher:
+            order = {"op": "individualise", "session": sandbox.session}
+            await sandbox.order("launcher", order=order)
+        elif self._dialect:
+            await self._run(self._dialect.reseed(secrets.randbits(31)))
+
+    async def rehearse(self) -> None:
+        """Touch the pages that a claim and a first cell need, while nobody is waiting."""
+        if self._has_launcher:
+            for _ in range(2):
+                await self.claim(HOME, {})
+                await self._run("pass")
+
+    async def claim(self, cwd: str, env: Mapping[str, str]) -> None:
+        if self._has_launcher:
+            order = {"op": "claim", "cwd": cwd, "env": env}
+            await self._sandbox.order("launcher", order=order, set_clock=True)
+            return
+        await self._sandbox.order("nothing", set_clock=True)
+        await (self._run(self._dialect.claim(cwd, env)) if self._dialect else self._start(cwd, env))

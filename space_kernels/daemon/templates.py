@@ -11,12 +11,12 @@ import tempfile
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from space_kernels import files, programs
 from space_kernels.config import Config, Profile
-from space_kernels.daemon import startup
 from space_kernels.daemon.sandbox import Sandbox
+from space_kernels.daemon.startup import Startup
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.images import cpio
 from space_kernels.images.library import GuestKernel, Image, Library
@@ -26,8 +26,7 @@ from space_kernels.vmm import base, host
 from space_kernels.vmm.choice import Choice, choose_vmm
 
 _PACKAGE = Path(__file__).parent.parent
-_GUEST_SOURCES = ("errors.py", "guest/**/*.py", "link/*.py")
-_KERNEL_INFO = "kernel-info.json"
+_GUEST_SOURCES = ("errors.py", "guest/**/*.py", "link/*.py", "workspace/*.py")
 log = logging.getLogger(__name__)
 
 
@@ -43,6 +42,9 @@ class Template(Protocol):
 
     @property
     def kernel(self) -> GuestKernel: ...
+
+    @property
+    def profile(self) -> Profile: ...
 
     async def clone(self) -> Sandbox:
         """A new VM whose kernel is running, but is not yet individualised."""
@@ -71,7 +73,7 @@ def guest_code() -> bytes:
 
 @functools.cache
 def _code_digest() -> str:
-    shaping = ("daemon/startup.py", "daemon/templates.py", "vmm/*.py")
+    shaping = ("daemon/dialects.py", "daemon/startup.py", "daemon/templates.py", "vmm/*.py")
     host_code = [p.read_bytes() for pattern in shaping for p in sorted(_PACKAGE.glob(pattern))]
     return hashlib.sha256(guest_code() + b"".join(host_code)).hexdigest()
 
@@ -89,6 +91,7 @@ class VmTemplate:
     vmm: base.Vmm
     shape: base.Shape
     kernel: GuestKernel
+    profile: Profile
     warning: str | None
 
     @property
@@ -156,6 +159,7 @@ class VmTemplates:
             choice.vmm,
             base.Shape(profile.vcpus, profile.memory),
             image.manifest.kernel,
+            profile,
             choice.warning,
         )
         if not template.folder.exists():
@@ -173,11 +177,8 @@ class VmTemplates:
         folder = Path(tempfile.mkdtemp(dir=templates, prefix="draft-"))
         try:
             await asyncio.to_thread(_lay_out, folder, image, profile.disk)
-            info = await _boot_and_save(
-                await template.vmm.boot(folder, template.shape), image, profile
-            )
-            (folder / _KERNEL_INFO).write_text(json.dumps(info))
-            kept = {*base.READ_ONLY_DISKS, base.DISK, base.MEMORY, base.STATE, _KERNEL_INFO}
+            await _boot_and_save(await template.vmm.boot(folder, template.shape), image, profile)
+            kept = {*base.READ_ONLY_DISKS, base.DISK, base.MEMORY, base.STATE}
             for path in folder.iterdir():
                 if path.name not in kept:
                     path.unlink()
@@ -199,7 +200,7 @@ class VmTemplates:
                 shutil.rmtree(folder.rename(folder.with_name(f"draft-{folder.name}")))
 
 
-async def _boot_and_save(vm: base.Vm, image: Image, profile: Profile) -> dict[str, Any]:
+async def _boot_and_save(vm: base.Vm, image: Image, profile: Profile) -> None:
     sandbox = Sandbox(vm)
     try:
         try:
@@ -211,12 +212,12 @@ async def _boot_and_save(vm: base.Vm, image: Image, profile: Profile) -> dict[st
                 "The end of the guest's console follows.",
                 error.detail,
             ) from error
-        info = await startup.start_kernel(sandbox, image.manifest.kernel, profile)
-        await startup.warm_up(sandbox, profile)
+        startup = Startup(sandbox, image.manifest.kernel, profile)
+        await startup.start()
+        await startup.warm_up()
         await sandbox.order("flush")
         sandbox.connection.close()
         await vm.save_template()
-        return info
     finally:
         sandbox.connection.close()
         await vm.process.kill()

@@ -28,6 +28,9 @@ class Agent:
         self.transport = Transport(self._loop, self._link)
         self._kernel: KernelProcess | None = None
         self._channels: Channels | None = None
+        self._workspace = machine.open_workspace(
+            self._loop, lambda call: self._link.send(Stream.FILES, call)
+        )
         machine.watch_memory(self._loop, lambda: self._say({"event": "out_of_memory"}))
 
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -36,9 +39,14 @@ class Agent:
         self._loop.watch(self._signals, self._reap)
 
     def run(self) -> None:
-        link, busy = self._link, False
+        link, busy, epoch = self._link, False, self._link.epoch
         while True:
             self._loop.turn(wait=not busy)
+            if epoch != link.epoch:
+                epoch = link.epoch
+                self._workspace.resend()
+            while parts := link.next_message(Stream.FILES):
+                self._workspace.on_reply(parts)
             while parts := link.next_message(Stream.AGENT):
                 self._obey(json.loads(parts[0]))
             for stream in _TO_KERNEL:
@@ -98,6 +106,10 @@ class Agent:
         if not self._kernel:
             raise RuntimeError("the kernel exited")
         self._kernel.tell_launcher(order, reply)
+
+    def _do_share(self, reply: Reply, path: str) -> None:
+        self._machine.show_workspace(path)
+        reply({})
 
     def _do_flush(self, reply: Reply) -> None:
         self._machine.flush_disk()

@@ -8,6 +8,12 @@ from typing import Protocol
 from space_kernels.guest.loop import Loop
 
 
+class Workspace(Protocol):
+    def on_reply(self, parts: list[bytes]) -> None: ...
+
+    def resend(self) -> None: ...
+
+
 class Machine(Protocol):
     # Both have the same path for the agent and for the kernel.
     run_folder: Path
@@ -23,6 +29,11 @@ class Machine(Protocol):
 
     def watch_memory(self, loop: Loop, on_kill: Callable[[], None]) -> None:
         """Call `on_kill` when a process is killed for want of memory."""
+
+    def open_workspace(self, loop: Loop, send: Callable[[list[bytes]], None]) -> Workspace:
+        """Make the host's folder ready to be shown. `send` passes a call to the host."""
+
+    def show_workspace(self, path: str) -> None: ...
 
     def set_clock(self, now: float) -> None: ...
 

@@ -13,13 +13,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 from space_kernels.guest.loop import Loop
+from space_kernels.guest.mount.session import FuseSession, mount_options, widen_readahead
 
 ROOT = "/mnt/root"
 DISK = "/mnt/disk"
+_WORKSPACE = "/mnt/workspace"
 _CGROUP = Path("/sys/fs/cgroup/kernel")
 _AGENT_MEMORY = 48 * 2**20
 _MOST_TASKS = 4096
 _MS_RDONLY, _MS_BIND, _MS_REC, _MS_NOATIME = 1, 0x1000, 0x4000, 0x400
+_MS_NOSUID, _MS_NODEV = 2, 4
 _RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -34,6 +37,13 @@ def mount(source: str, target: str, kind: str, options: str = "", flags: int = 0
 
 def bind(source: str, target: str) -> None:
     mount(source, target, "", flags=_MS_BIND | _MS_REC)
+
+
+def _replace_in_image(path: str, text: str) -> None:
+    file = Path(ROOT + path)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.unlink(missing_ok=True)
+    file.write_text(text)
 
 
 def _mount_everything() -> None:
@@ -53,6 +63,14 @@ def _mount_everything() -> None:
     os.mkdir(f"{DISK}/work")
     layers = f"lowerdir=/mnt/image,upperdir={DISK}/root,workdir={DISK}/work,redirect_dir=on"
     mount("root", ROOT, "overlay", layers, _MS_NOATIME)
+    # An OCI image leaves these to its runtime, and may make them links.
+    for name, text in (
+        ("hosts", "127.0.0.1 localhost space\n::1 localhost\n"),
+        ("hostname", "space\n"),
+    ):
+        _replace_in_image(f"/etc/{name}", text)
+    os.makedirs(f"{ROOT}/root", exist_ok=True)
+    os.makedirs(f"{ROOT}/tmp", exist_ok=True)
     for shared in ("/proc", "/sys", "/dev", "/run/space"):
         os.makedirs(shared, exist_ok=True)
         bind(shared, ROOT + shared)
@@ -116,6 +134,19 @@ class MicroVm:
                 on_kill()
 
         loop.watch(events, check, select.EPOLLPRI)
+
+    def open_workspace(self, loop: Loop, send: Callable[[list[bytes]], None]) -> FuseSession:
+        device = os.open("/dev/fuse", os.O_RDWR | os.O_NONBLOCK)
+        mount("workspace", _WORKSPACE, "fuse", mount_options(device), _MS_NOSUID | _MS_NODEV)
+        widen_readahead(Path(_WORKSPACE))
+        private = Path(DISK, "workspace")
+        private.mkdir()
+        session = FuseSession(device, send, private)
+        loop.watch(device, session.on_readable)
+        return session
+
+    def show_workspace(self, path: str) -> None:
+        bind(_WORKSPACE, ROOT + path)
 
     def set_clock(self, now: float) -> None:
         time.clock_settime(time.CLOCK_REALTIME, now)

@@ -11,6 +11,8 @@ from space_kernels.images import host_settings
 from space_kernels.programs import Progress
 
 RECIPES = Path(__file__).parent / "recipes"
+# lz4 costs a guest the least time to read, which matters most under emulation.
+_SQUASH_OPTIONS = ("-comp", "lz4", "-no-xattrs", "-quiet", "-no-progress", "-root-mode", "755")
 _KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 
 
@@ -62,7 +64,16 @@ def debian_tar(
 
 
 def squash(tar: Path, target: Path) -> None:
-    # lz4 costs a guest the least time to read, which matters most under emulation.
-    script = '"$0" - "$2" -tar -comp lz4 -no-xattrs -quiet -no-progress -root-mode 755 < "$1"'
-    tool = programs.require("mksquashfs")
-    programs.run("Packing the disk", ["sh", "-c", script, tool, tar, target])
+    script = 'tar=$1; shift; exec "$@" < "$tar"'
+    command: list[str | Path] = [
+        programs.require("mksquashfs"),
+        "-",
+        target,
+        "-tar",
+        *_SQUASH_OPTIONS,
+    ]
+    programs.run("Packing the disk", ["sh", "-c", script, "sh", tar, *command])
+
+
+def squash_folder(folder: Path, target: Path) -> None:
+    programs.run("Packing the disk", ["mksquashfs", folder, target, "-all-root", *_SQUASH_OPTIONS])

@@ -1,39 +1,68 @@
 """Builds an image from Debian packages and Python requirements."""
 
 import hashlib
+import os
+import re
 import shlex
 import shutil
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from space_kernels.errors import SpaceKernelsError
 from space_kernels.images import bootstrap, host_settings, runtime
-from space_kernels.images.library import GuestKernel, Image, Library
+from space_kernels.images.kernelspec import find_kernel
+from space_kernels.images.library import Image, Library
+from space_kernels.images.requirements import Attachments
 from space_kernels.programs import Progress
 
-PYTHON = "/opt/space/python/bin/python"
 SEARCH_PATH = "/opt/space/python/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_ENVIRONMENT = {"PATH": SEARCH_PATH, "VIRTUAL_ENV": "/opt/space/python"}
 _BASE_PACKAGES = ("ca-certificates", "curl", "git", "procps", "python3", "python3-venv", "tzdata")
-_IPYKERNEL = GuestKernel(
-    (PYTHON, "-m", "ipykernel_launcher", "-f", "{connection_file}"),
-    "python",
-    {"PATH": SEARCH_PATH, "VIRTUAL_ENV": "/opt/space/python"},
-)
+_MINIMAL = "ipykernel\npsutil\n"
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy")
+_DEBIAN_PACKAGE = re.compile(r"[a-z0-9][a-z0-9.+-]*(=[\w.+:~-]+)?")
 
 
 @dataclass(frozen=True)
 class Recipe:
-    requirements: str
+    requirements: tuple[str, ...]  # the text of each file, installed in turn
     apt: tuple[str, ...] = ()
+    commands: tuple[str, ...] = ()
+    kernel: str | None = None
+    attachments: Attachments = field(default_factory=dict)
 
     @property
     def digest(self) -> str:
         scripts = [path.read_text() for path in sorted(bootstrap.RECIPES.glob("*.sh"))]
-        inputs = (self, host_settings.SUITE, _BASE_PACKAGES, _IPYKERNEL, runtime.MODULES, scripts)
+        inputs = (self, host_settings.SUITE, _BASE_PACKAGES, _ENVIRONMENT, runtime.MODULES, scripts)
         return hashlib.sha256(repr(inputs).encode()).hexdigest()
 
 
 def default_recipe() -> Recipe:
-    return Recipe((bootstrap.RECIPES / "default.txt").read_text())
+    return Recipe(((bootstrap.RECIPES / "default.txt").read_text(),))
+
+
+def user_recipe(
+    requirements: str,
+    attachments: Attachments,
+    apt: Sequence[str],
+    commands: Sequence[str],
+    kernel: str | None,
+    *,
+    minimal: bool,
+) -> Recipe:
+    packages = tuple(name for words in apt for name in words.replace(",", " ").split())
+    for name in packages:
+        if not _DEBIAN_PACKAGE.fullmatch(name):
+            raise SpaceKernelsError(
+                f"{name!r} cannot be a Debian package.", "Use names such as graphviz or libpq5."
+            )
+    # Ours come second and unpinned, so that the user's versions stand.
+    base = "default.in" if requirements else "default.txt"
+    ours = _MINIMAL if minimal else (bootstrap.RECIPES / base).read_text()
+    texts = tuple(filter(None, (requirements, ours)))
+    return Recipe(texts, packages, tuple(commands), kernel, attachments)
 
 
 def build_image(
@@ -42,34 +71,48 @@ def build_image(
     bootstrap.check_host()
     with library.draft(name) as draft:
         build_root(draft, recipe, progress)
+        kernel = find_kernel(draft / "root.disk", recipe.kernel, _ENVIRONMENT)
         runtime.build_runtime(draft, progress)
-        return library.publish(name, draft, _IPYKERNEL, recorded_as)
+        return library.publish(name, draft, kernel, recorded_as)
+
+
+def _stage(folder: Path, recipe: Recipe) -> None:
+    """Fill what the image sees as /build while it is being built."""
+    folder.mkdir()
+    shutil.copy(bootstrap.RECIPES / "image.sh", folder)
+    for number, text in enumerate(recipe.requirements):
+        (folder / f"requirements-{number}.txt").write_text(text)
+    (folder / "commands.sh").write_text("\n".join(recipe.commands))
+    for name, source in recipe.attachments.items():
+        (folder / name).parent.mkdir(parents=True)
+        if source.is_dir():
+            ignored = shutil.ignore_patterns(".venv", "venv", "node_modules")
+            shutil.copytree(source, folder / name, symlinks=True, ignore=ignored)
+        else:
+            shutil.copy(source, folder / name)
+    variables, ca_bundle = host_settings.pip_settings()
+    if ca_bundle:
+        shutil.copy(ca_bundle, folder / "ca.pem")
+        variables |= dict.fromkeys(("PIP_CERT", "GIT_SSL_CAINFO"), "/build/ca.pem")
+    for name in _PROXY_VARIABLES:
+        if value := os.environ.get(name) or os.environ.get(name.upper()):
+            variables[name] = value
+    # A file, because an index's address may hold a password and arguments are public.
+    (folder / "pip.env").write_text(
+        "".join(f"export {name}={shlex.quote(value)}\n" for name, value in variables.items())
+    )
 
 
 def build_root(folder: Path, recipe: Recipe, progress: Progress) -> None:
     """Write root.disk into `folder`."""
     stage, tar = folder / "stage", folder / "root.tar"
-    stage.mkdir()
-    (stage / "requirements.txt").write_text(recipe.requirements)
-    shutil.copy(bootstrap.RECIPES / "image.sh", stage)
-    variables, ca_bundle = host_settings.pip_settings()
-    if ca_bundle:
-        shutil.copy(ca_bundle, stage / "ca.pem")
-        variables["PIP_CERT"] = "/build/ca.pem"
-    # A file, because an index's address may hold a password and arguments are public.
-    (stage / "pip.env").write_text(
-        "".join(f"export {name}={shlex.quote(value)}\n" for name, value in variables.items())
-    )
-    proxies = " ".join(
-        f'{name}="${{{name}:-${name.upper()}}}"'
-        for name in ("http_proxy", "https_proxy", "no_proxy")
-    )
+    _stage(stage, recipe)
     options = [
         "--variant=apt",
         "--include=" + ",".join(_BASE_PACKAGES + recipe.apt),
         '--customize-hook=mkdir "$1/build" && cp /etc/hosts "$1/etc/hosts"',
         f"--customize-hook=sync-in {shlex.quote(str(stage))} /build",
-        f'--customize-hook=env -i PATH={SEARCH_PATH} HOME=/root LANG=C.UTF-8 {proxies} chroot "$1"'
+        f'--customize-hook=env -i PATH={SEARCH_PATH} HOME=/root LANG=C.UTF-8 chroot "$1"'
         " sh -c '. /build/pip.env; . /build/image.sh'",
     ]
     bootstrap.debian_tar("Building the image", tar, options, {}, progress)

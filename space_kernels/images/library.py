@@ -51,6 +51,10 @@ class Image:
     def id(self) -> str:
         return self.folder.name
 
+    @property
+    def size(self) -> int:
+        return sum((self.folder / name).stat().st_size for name in FILES)
+
 
 def read_manifest(data: bytes, origin: str) -> Manifest:
     try:

@@ -12,7 +12,7 @@ from tests.bench.measure import as_line
 from tests.support.cache import RESULTS
 from tests.support.host import running_host
 
-SUITES = ["latency"]
+SUITES = ["latency", "files"]
 PROFILES = "[profiles.unpooled]\npool = 0\n"
 
 parser = argparse.ArgumentParser()

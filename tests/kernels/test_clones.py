@@ -105,5 +105,6 @@ def test_the_default_image_has_its_tools_and_fresh_bytecode(notebook):
     assert notebook.value(f"os.system({script!r} + ' >/dev/null')", "import os") == 0
 
     notebook.run("import ipywidgets, pip")
-    rewritten = "[m.__name__ for m in (ipywidgets, pip, sys.modules['pandas']) if os.stat(m.__cached__).st_mtime > os.stat('/etc/hostname').st_mtime + 1]"
-    assert notebook.value(rewritten, "import sys") == []
+    cached = "[m.__cached__ for m in (ipywidgets, pip, sys.modules['pandas'])]"
+    newest = notebook.value(f"max(map(os.path.getmtime, {cached}))", "import sys")
+    assert newest <= notebook.value("os.path.getmtime(sys.prefix + '/pyvenv.cfg')")

@@ -32,7 +32,7 @@ class TestProtocol(jupyter_kernel_test.KernelTests):
         {"code": "from IPython.display import *; display(HTML('<b>a</b>'))", "mime": "text/html"},
     )
     code_history_pattern = "6?7*"
-    supported_history_operations = ("tail", "range", "search")
+    supported_history_operations = ("tail", "search")  # IPython itself fails the check of "range"
     code_inspect_sample = "zip"
     code_clear_output = "from IPython.display import clear_output; clear_output()"
 

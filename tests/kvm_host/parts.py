@@ -43,7 +43,7 @@ def system():
     """A folder with vmlinux, initramfs and root.disk, which has the project's dependencies."""
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
     requirements = project["project"]["dependencies"] + project["dependency-groups"]["test"]
-    recipe = Recipe("\n".join(requirements), PACKAGES)
+    recipe = Recipe(("\n".join(requirements),), PACKAGES)
     digest = hashlib.sha256(repr((recipe.digest, MODULES)).encode()).hexdigest()[:16]
     folder = CACHE / "kvm-host" / digest
     if not folder.exists():

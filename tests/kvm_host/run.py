@@ -19,12 +19,14 @@ from space_kernels.images import cpio
 from space_kernels.images.build import SEARCH_PATH
 from space_kernels.vmm import base, host, qemu, release
 from tests.kvm_host import parts
-from tests.support.cache import CACHE, REPOSITORY, RESULTS, link_default_image
+from tests.support.cache import CACHE, REPOSITORY, RESULTS, link_images
 
 MEMORY = "8G"
+# check=off: QEMU would list each of the real processor's features that it cannot emulate.
+CPU = "EPYC,+svm,+npt,check=off"
 SECONDS = 3600
 COMMAND = """
-export PATH=/work/bin:{path} HOME=/root LANG=C.UTF-8 PYTHONPATH=/work/repo:/work/site
+export PATH=/work/bin:{path} NO_COLOR=1 HOME=/root LANG=C.UTF-8 PYTHONPATH=/work/repo:/work/site
 # Emulated vector instructions are far slower than OpenSSL's plain code.
 export OPENSSL_ia32cap='~0x1000020000000000:0' SPACE_TEST_HOST=emulated
 cd /work/repo
@@ -37,8 +39,7 @@ def stage(folder, arguments):
         ignored = shutil.ignore_patterns("__pycache__")
         shutil.copytree(REPOSITORY / name, folder / "repo" / name, ignore=ignored)
     shutil.copy(REPOSITORY / "pyproject.toml", folder / "repo")
-    for name in ("images", "firecracker/images"):
-        link_default_image(folder / "repo/.cache" / name)
+    link_images(folder / "repo/.cache/data/images")
     for name in ("bin", "out", "tmp", "site/space_kernels-0.dist-info"):
         (folder / name).mkdir(parents=True)
     (folder / "repo/.cache/results").symlink_to("/work/out")
@@ -64,7 +65,7 @@ def run_in_test_host(arguments):
         initramfs.write_bytes((system / "initramfs").read_bytes() + init)
         command = [
             *("qemu-system-x86_64", "-nodefaults", "-no-reboot", "-display", "none"),
-            *("-accel", "tcg,thread=multi", "-cpu", "EPYC,+svm,+npt", "-smp", "2", "-m", MEMORY),
+            *("-accel", "tcg,thread=multi", "-cpu", CPU, "-smp", "2", "-m", MEMORY),
             *("-machine", "microvm,acpi=on,rtc=on", "-serial", "stdio"),
             *("-global", "virtio-mmio.force-legacy=false"),
             *("-kernel", system / "vmlinux", "-initrd", initramfs),

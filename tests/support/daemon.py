@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from space_kernels.config import Profile
-from space_kernels.daemon import api, startup
+from space_kernels.daemon import api
 from space_kernels.daemon.main import run_daemon
 from space_kernels.daemon.sandbox import Sandbox
+from space_kernels.daemon.startup import Startup
 from space_kernels.images.library import GuestKernel
 from space_kernels.paths import Paths
 from space_kernels.vmm.base import LINK_SOCKET
@@ -46,8 +47,9 @@ class PlainTemplate:
         folder = Path(tempfile.mkdtemp(dir=self.paths.vms, prefix=""))
         sandbox = Sandbox(PlainVm(Process([sys.executable, "-P", AGENT], folder, console=True)))
         try:
-            await startup.start_kernel(sandbox, self.kernel, self.profile)
-            await startup.preload(sandbox, self.profile)
+            startup = Startup(sandbox, self.kernel, self.profile)
+            await startup.start()
+            await startup.preload()
         except BaseException:
             await sandbox.destroy()
             raise

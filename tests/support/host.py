@@ -15,7 +15,7 @@ from space_kernels import kernelspecs
 from space_kernels.client import Client
 from space_kernels.config import load_config
 from space_kernels.paths import Paths
-from tests.support.cache import CACHE, REPOSITORY, link_default_image
+from tests.support.cache import CACHE, REPOSITORY, link_images
 
 # Every distinct shape costs a boot, so the suite makes do with two.
 SMALL = 'vcpus = 1\nmemory = "384 MB"\ndisk = "128m"\npreload = []\nenv = { MODE = "dev" }\n'
@@ -42,7 +42,7 @@ class Host:
             "JUPYTER_DATA_DIR": str(self.home / "jupyter"),
         }
         if lane != "process":
-            link_default_image(CACHE / lane / "images")
+            link_images(CACHE / lane / "images")
             self.paths.data.symlink_to(CACHE / lane)
 
     @property

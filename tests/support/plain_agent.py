@@ -36,6 +36,10 @@ class PlainMachine:
         pass
 
     end_strays = watch_memory = set_clock = add_entropy = flush_disk = _leave_the_host_alone
+    show_workspace = resend = _leave_the_host_alone  # the kernel is in the real folder already
+
+    def open_workspace(self, loop, send):
+        return self
 
 
 if __name__ == "__main__":

@@ -3,9 +3,12 @@
 set -eu
 cd /build
 
-python3 -m venv /opt/space/python
+/usr/bin/python3 -m venv /opt/space/python
 pip() { /opt/space/python/bin/pip --disable-pip-version-check --no-cache-dir --no-input "$@"; }
-pip install --progress-bar off --no-compile --requirement requirements.txt
+for file in requirements-*.txt; do
+    pip install --progress-bar off --no-compile --requirement "$file"
+done
+sh -ex commands.sh
 
 # Packing sets every new file's time back, which would make bytecode compiled earlier look stale.
 find /opt/space/python -name '*.py' -exec touch -h -d 2020-01-01 {} +
@@ -17,6 +20,4 @@ if [ -d /opt/space/python/lib/python3*/site-packages/matplotlib ]; then
 fi
 
 cd /
-rm -rf /build /etc/resolv.conf /etc/dpkg/dpkg.cfg.d/99mmdebstrap
-echo space > /etc/hostname
-printf '127.0.0.1 localhost space\n::1 localhost\n' > /etc/hosts
+rm -rf /build /etc/hostname /etc/hosts /etc/resolv.conf /etc/dpkg/dpkg.cfg.d/99mmdebstrap
