@@ -1,0 +1,1 @@
+"""The encrypted snapshot store. docs/snapshot-format.md describes what it writes."""

@@ -1,0 +1,132 @@
+"""Which chunk holds which page of a file, and how a diff changes that. No I/O.
+
+A file is a flat list of pieces that never overlap, and a page in no piece is zero. A diff is
+folded into its parent's list when it is saved, so no snapshot depends on another.
+"""
+
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+PAGE = 4096
+CHUNK_PAGES = 256
+CHUNK_BYTES = CHUNK_PAGES * PAGE
+
+# A file may have a few nearly empty chunks. Merging them at every save would cost more than it won.
+SMALL_PAGES = CHUNK_PAGES // 8
+SMALL_ALLOWED = 64
+
+_RUN = struct.Struct("<IHH")
+_ZERO_PAGE = bytes(PAGE)
+
+
+class Span(NamedTuple):
+    """Whole pages that lie together in a file, from page number `page` on."""
+
+    page: int
+    data: memoryview
+
+
+class Piece(msgspec.Struct, frozen=True, array_like=True):
+    """The part of one chunk that a file uses. `pages` counts all of the chunk, used or not."""
+
+    chunk: bytes
+    pages: int
+    packed_runs: bytes
+
+    def runs(self) -> Iterator[tuple[int, int, int]]:
+        """Yields the first page in the file, the first page in the chunk, and a page count."""
+        return _RUN.iter_unpack(self.packed_runs)
+
+    def live_pages(self) -> int:
+        return sum(count for _, _, count in self.runs())
+
+    def spans(self, chunk: bytes) -> Iterator[Span]:
+        view = memoryview(chunk)
+        for page, slot, count in self.runs():
+            yield Span(page, view[slot * PAGE : (slot + count) * PAGE])
+
+
+class Layout(msgspec.Struct, frozen=True):
+    size: int
+    pieces: list[Piece]
+
+
+class Pack(NamedTuple):
+    """The content of a chunk that has no id yet."""
+
+    data: bytes | memoryview
+    packed_runs: bytes
+
+
+def page_count(size: int) -> int:
+    return -(-size // PAGE)
+
+
+def without_zeros(page: int, data: bytes) -> Iterator[Span]:
+    """Yields copies of parts, since a view of one page would keep all of `data` in memory."""
+    start = 0
+    for offset in range(0, len(data) + PAGE, PAGE):
+        if offset == len(data) or data.startswith(_ZERO_PAGE, offset):
+            if start < offset:
+                yield Span(page + start // PAGE, memoryview(data[start:offset]))
+            start = offset + PAGE
+
+
+def pack(spans: Iterable[Span]) -> Iterator[Pack]:
+    """Fills one chunk after another with the spans, wherever in the file they lie."""
+    parts: list[memoryview] = []
+    runs, slot = bytearray(), 0
+    for page, data in spans:
+        while data:
+            count = min(len(data) // PAGE, CHUNK_PAGES - slot)
+            parts.append(data[: count * PAGE])
+            runs += _RUN.pack(page, slot, count)
+            page, slot, data = page + count, slot + count, data[count * PAGE :]
+            if slot == CHUNK_PAGES:
+                yield Pack(parts[0] if len(parts) == 1 else b"".join(parts), bytes(runs))
+                parts, runs, slot = [], bytearray(), 0
+    if parts:
+        yield Pack(b"".join(parts), bytes(runs))
+
+
+def without_pages(pieces: Iterable[Piece], dirty: bytearray) -> list[Piece]:
+    """Takes out of the pieces every page whose byte in `dirty` is 1."""
+    kept = []
+    for piece in pieces:
+        runs = bytearray()
+        for page, slot, count in piece.runs():
+            start, end = page, page + count
+            while (start := dirty.find(0, start, end)) != -1:
+                stop = dirty.find(1, start, end)
+                stop = end if stop == -1 else stop
+                runs += _RUN.pack(start, slot + start - page, stop - start)
+                start = stop
+        if runs:
+            kept.append(Piece(piece.chunk, piece.pages, bytes(runs)))
+    return kept
+
+
+def choose_repack(pieces: Sequence[Piece], changed_pages: int) -> tuple[list[Piece], list[Piece]]:
+    """Splits the pieces into those to keep and those whose pages move to new chunks.
+
+    Moving a page out of a chunk that is mostly dead frees more than one dead page, and a change
+    kills at most one page for each that it writes. A budget the size of the change therefore
+    keeps up with any chain, and no one save pays for the whole file.
+    """
+    live = [piece.live_pages() for piece in pieces]
+    crowded = sum(count < SMALL_PAGES for count in live) > SMALL_ALLOWED
+    budget = changed_pages + CHUNK_PAGES
+    moved = set()
+    for index in sorted(range(len(pieces)), key=live.__getitem__):
+        if live[index] > budget:
+            break
+        if 2 * live[index] < pieces[index].pages or (crowded and live[index] < SMALL_PAGES):
+            moved.add(index)
+            budget -= live[index]
+    return (
+        [piece for index, piece in enumerate(pieces) if index not in moved],
+        [piece for index, piece in enumerate(pieces) if index in moved],
+    )

@@ -1,0 +1,48 @@
+"""Reads and writes sparse files by the page, without touching their holes."""
+
+import errno
+import os
+from collections.abc import Iterable, Iterator
+
+from space_kernels.snapshots.layout import CHUNK_PAGES, PAGE, Span, page_count
+
+
+def read_data(fd: int) -> Iterator[tuple[int, bytes]]:
+    """Yields a page number and the pages from there, cut at every multiple of CHUNK_PAGES."""
+    page = 0
+    while (start := _next_data(fd, page * PAGE)) is not None:
+        page, end = start // PAGE, page_count(os.lseek(fd, start, os.SEEK_HOLE))
+        while page < end:
+            count = min(end - page, CHUNK_PAGES - page % CHUNK_PAGES)
+            yield page, _read(fd, page * PAGE, count * PAGE)
+            page += count
+
+
+def write_spans(fd: int, spans: Iterable[Span], size: int) -> None:
+    for page, data in spans:
+        offset = page * PAGE
+        write_all(fd, data[: size - offset], offset)
+
+
+def write_all(fd: int, data: bytes | memoryview, offset: int = 0) -> None:
+    view = memoryview(data)
+    while view:
+        written = os.pwrite(fd, view, offset)
+        view, offset = view[written:], offset + written
+
+
+def _next_data(fd: int, offset: int) -> int | None:
+    try:
+        return os.lseek(fd, offset, os.SEEK_DATA)
+    except OSError as error:
+        if error.errno == errno.ENXIO:
+            return None
+        raise
+
+
+def _read(fd: int, offset: int, length: int) -> bytes:
+    data = b""
+    while len(data) < length and (more := os.pread(fd, length - len(data), offset + len(data))):
+        data += more
+    # A file may end inside its last page.
+    return data.ljust(length, b"\0")

@@ -1,0 +1,226 @@
+"""The snapshot store. Every call blocks, and any number may run at once in one process."""
+
+import builtins
+import contextlib
+import secrets
+import sys
+import threading
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+
+from space_kernels.errors import SpaceKernelsError
+from space_kernels.snapshots import retention
+from space_kernels.snapshots.catalog import Catalog, NoSuchSnapshot
+from space_kernels.snapshots.chunks import ChunkReader, ChunkWriter
+from space_kernels.snapshots.files import (
+    Changes,
+    Source,
+    Unchanged,
+    Whole,
+    keep_unchanged,
+    restore,
+    save_changes,
+    save_whole,
+)
+from space_kernels.snapshots.keyring import Keyring
+from space_kernels.snapshots.keys import Key
+from space_kernels.snapshots.layout import CHUNK_BYTES, Layout
+from space_kernels.snapshots.manifest import (
+    CHUNKS,
+    SNAPSHOTS,
+    Manifest,
+    Summary,
+    chunk_name,
+    is_chunk_id,
+    snapshot_name,
+)
+from space_kernels.snapshots.objects import Folder, explained
+from space_kernels.snapshots.pins import Pins
+from space_kernels.snapshots.sealing import Sealer
+
+__all__ = ["Changes", "NoSuchSnapshot", "Source", "Store", "Summary", "Unchanged", "Whole"]
+
+
+class _Shared:
+    """What every Store of one folder must agree on."""
+
+    def __init__(self, folder: Path) -> None:
+        self.objects = Folder(folder)
+        self.keyring = Keyring(self.objects)
+        self.catalog = Catalog(self.objects)
+        self.pins = Pins()
+        self.damaged_chunks: set[bytes] = set()
+
+
+_shared = weakref.WeakValueDictionary[Path, _Shared]()
+_shared_lock = threading.Lock()
+
+
+class Store:
+    def __init__(self, folder: Path, key: Key) -> None:
+        folder = folder.resolve()
+        with _shared_lock:
+            self._shared = _shared.setdefault(folder, _Shared(folder))
+        self._objects, self._catalog = self._shared.objects, self._shared.catalog
+        self._key = key
+
+    def is_new(self) -> bool:
+        """True until a key is bound to the store. Only then may a key file be generated for it."""
+        with explained("read the snapshot store"):
+            return self._shared.keyring.is_new()
+
+    def save(
+        self,
+        *,
+        kernel: str,
+        name: str | None,
+        meta: bytes,
+        files: Mapping[str, Source],
+        parent: str | None,
+        created: float,
+    ) -> Summary:
+        """Returns once the snapshot is durable. `parent` is not read if every file is Whole."""
+        with explained("save the snapshot"), self._shared.pins.holding() as pin:
+            sealer = self._unlock()
+            base = None
+            if parent is not None and not all(isinstance(file, Whole) for file in files.values()):
+                base = self._catalog.hold(parent, sealer, pin)
+            with self._objects.batch() as batch:
+                reader = self._reader(sealer)
+                writer = ChunkWriter(batch, sealer, reader, pin)
+                layouts = {}
+                for file, source in files.items():
+                    match source:
+                        case Whole(path):
+                            layouts[file] = save_whole(path, writer)
+                        case Changes(path):
+                            layouts[file] = save_changes(path, _base(base, file), reader, writer)
+                        case Unchanged():
+                            layouts[file] = keep_unchanged(_base(base, file), reader)
+                meta_chunks = [
+                    writer.write(meta[start : start + CHUNK_BYTES])
+                    for start in range(0, len(meta), CHUNK_BYTES)
+                ]
+                manifest = Manifest(kernel, name, created, writer.added, meta_chunks, layouts)
+                summary = self._catalog.commit(secrets.token_hex(8), manifest, sealer, batch)
+            self._shared.damaged_chunks -= writer.written
+            return summary
+
+    def list(self, kernel: str | None = None) -> builtins.list[Summary]:
+        """Oldest first. A damaged manifest is left out here, and reported by `collect`."""
+        with explained("list the snapshots"):
+            found = self._catalog.summaries(self._unlock)
+            wanted = (summary for summary in found if kernel in (None, summary.kernel))
+            return sorted(wanted, key=lambda summary: (summary.created, summary.id))
+
+    def meta(self, id: str) -> bytes:
+        with explained(f"read snapshot {id}"), self._reading(id) as (manifest, reader):
+            return b"".join(map(reader.read, manifest.meta))
+
+    def restore(self, id: str, file: str, target: Path) -> None:
+        """Overwrites `target` in place. If that fails part of the way, it is left empty."""
+        with explained(f"restore snapshot {id}"), self._reading(id) as (manifest, reader):
+            if file not in manifest.files:
+                raise SpaceKernelsError(
+                    f"Snapshot {id} has no file named {file}.",
+                    f"Ask for one of: {', '.join(manifest.files)}.",
+                )
+            restore(manifest.files[file], target, reader)
+
+    def delete(self, ids: Iterable[str]) -> None:
+        """Passes over ids that are already gone. The space comes back at the next `collect`."""
+        with explained("delete snapshots"):
+            self._catalog.delete([*ids])
+
+    def collect(self) -> None:
+        """Removes what no snapshot needs. Raises, and keeps every chunk, if it cannot tell."""
+        pins = self._shared.pins
+        with explained("clean up the snapshot store"), pins.sweeping():
+            if self.is_new():
+                return
+            sealer = self._unlock()
+            self._objects.remove_abandoned_batches()
+            unused = set(map(bytes.fromhex, filter(is_chunk_id, self._objects.list(CHUNKS))))
+            for _, manifest in self._catalog.read_all(sealer):
+                unused.difference_update(manifest.chunks())
+            # A manifest that was only just deleted must not return after a power cut.
+            self._objects.flush(SNAPSHOTS)
+            for chunk in unused:
+                with pins.judging(chunk) as free:
+                    if free:
+                        self._objects.delete([chunk_name(chunk)])
+
+    def prune(
+        self, policy: retention.Policy, *, now: float, protected: Collection[str]
+    ) -> builtins.list[str]:
+        """Deletes what the policy does not keep, collects, and returns the deleted ids."""
+        with explained("clean up the snapshot store"):
+            if self.is_new():
+                return []
+            # Summaries may come from memory, but nothing is deleted under a key that has gone.
+            sealer = self._unlock()
+            doomed = retention.outdated(self.list(), policy, now, protected)
+            self.delete(doomed)
+            # This raises if a manifest is damaged, in which case evicting would free nothing.
+            self.collect()
+            if policy.quota is not None and self.usage() > policy.quota:
+                evicted = self._over_quota(sealer, policy.quota, protected)
+                self.delete(evicted)
+                self.collect()
+                doomed |= evicted
+            return sorted(doomed)
+
+    def usage(self) -> int:
+        """The bytes in chunks and manifests."""
+        with explained("measure the snapshot store"):
+            return sum(
+                self._objects.size(f"{kind}/{id}") or 0
+                for kind in (CHUNKS, SNAPSHOTS)
+                for id in self._objects.list(kind)
+            )
+
+    def rotate(self, new_key: Key | None = None) -> None:
+        """Wraps the data key under `new_key`, or else under the next version of the present key."""
+        keyring = self._shared.keyring
+        with explained("rotate the snapshot key"), keyring.changing:
+            keyring.rotate(self._key, new_key)
+            self._key = new_key or self._key
+
+    def _over_quota(self, sealer: Sealer, quota: int, protected: Collection[str]) -> set[str]:
+        snapshots, needs = [], {}
+        for summary, manifest in self._catalog.read_all(sealer):
+            snapshots.append(summary)
+            # Snapshots share most of their chunks, so they share the names too.
+            names = (sys.intern(chunk_name(chunk)) for chunk in set(manifest.chunks()))
+            needs[summary.id] = [snapshot_name(summary.id), *names]
+        sizes = {name: self._objects.size(name) or 0 for name in set().union(*needs.values())}
+        return retention.over_quota(snapshots, needs, sizes, quota, protected)
+
+    def _unlock(self) -> Sealer:
+        keyring = self._shared.keyring
+        if not keyring.changing.locked() and (sealer := keyring.try_unlock(self._key)):
+            return sealer
+        # During a rotation, the key and the slots may each be read from a different side of it.
+        with keyring.changing:
+            return keyring.unlock(self._key)
+
+    def _reader(self, sealer: Sealer) -> ChunkReader:
+        return ChunkReader(self._objects, sealer, self._shared.damaged_chunks)
+
+    @contextlib.contextmanager
+    def _reading(self, id: str) -> Iterator[tuple[Manifest, ChunkReader]]:
+        if self.is_new():
+            raise self._catalog.absent(id)
+        sealer = self._unlock()
+        with self._shared.pins.holding() as pin:
+            yield self._catalog.hold(id, sealer, pin), self._reader(sealer)
+
+
+def _base(parent: Manifest | None, file: str) -> Layout:
+    if parent is None or file not in parent.files:
+        raise SpaceKernelsError(
+            f"There is no parent snapshot with a file named {file} to build on.",
+            "Take a full snapshot.",
+        )
+    return parent.files[file]
