@@ -12,7 +12,7 @@ from typing import TypeVar
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.snapshots import layout, sparse
 from space_kernels.snapshots.chunks import ChunkReader, ChunkWriter
-from space_kernels.snapshots.layout import CHUNK_PAGES, PAGE, Layout, Pack, Piece, Span
+from space_kernels.snapshots.layout import CHUNK_BYTES, CHUNK_PAGES, PAGE, Layout, Pack, Piece, Span
 
 # Hashing, compression, ciphers and file I/O all release the GIL.
 _THREADS = min(4, len(os.sched_getaffinity(0)))
@@ -116,6 +116,9 @@ def _write(packs: Iterable[Pack], writer: ChunkWriter) -> list[Piece]:
 
 def _in_threads(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
     """Like `Executor.map`, but it draws only a few items ahead, which bounds memory."""
+    # Freeing one large block raises glibc's trim threshold. Otherwise it hands each chunk's buffers
+    # back to the kernel, and faulting them in again makes a restore three times slower.
+    bytes(4 * CHUNK_BYTES)
     results = []
     pending: deque[Future[_Result]] = deque()
     with ThreadPoolExecutor(_THREADS, "snapshot") as pool:
