@@ -9,6 +9,8 @@ from space_kernels.link.endpoint import GuestEndpoint
 from space_kernels.link.streams import LinkError
 
 _READ_SIZE = 2**17
+# Linux splits a larger vsock packet over several buffers, which Firecracker before 1.14 corrupts.
+_WRITE_SIZE = 32_000
 # Edge-triggered, because a serial port with no host attached stays readable for ever.
 _READABLE = select.EPOLLIN | select.EPOLLET
 
@@ -55,7 +57,7 @@ class Transport:
         try:
             while unsent := self._unsent or memoryview(self._link.data_to_send()):
                 self._unsent = unsent
-                self._unsent = unsent[os.write(self._fd, unsent) :]
+                self._unsent = unsent[os.write(self._fd, unsent[:_WRITE_SIZE]) :]
         except BlockingIOError:
             blocked = True
         except OSError:
