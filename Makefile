@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := debian-archive-keyring e2fsprogs git mmdebstrap python3-venv qemu-system-x86 \
 	skopeo squashfs-tools uidmap umoci
+export PATH := $(PATH):$(CURDIR)/$(BIN)
 WITH_KVM := $(BIN)/python -m tests.kvm_host.run
 
 .PHONY: run lab quick test bench lint packages
@@ -14,10 +15,10 @@ lab: .venv/lab
 	$(BIN)/space-kernels setup
 	$(BIN)/jupyter lab examples/tour.ipynb
 
-quick: lint
+quick: lint .venv/bin/vault
 	$(BIN)/pytest -q
 
-test: lint
+test: lint .venv/bin/vault
 	scripts/in-parallel '$(BIN)/python -m tests.support.cache' '$(BIN)/python -m tests.kvm_host.parts'
 	scripts/in-parallel '$(BIN)/pytest -q && $(BIN)/pytest -q --lane qemu' \
 		'$(WITH_KVM) -m pytest -q --lane firecracker'
@@ -41,6 +42,9 @@ packages:
 	$(BIN)/pip install --quiet 'pip>=25.1'
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
+
+.venv/bin/vault: | .venv/product
+	scripts/install-vault $@
 
 .venv/lab: .venv/product
 	$(BIN)/pip install --quiet --editable '.[lab]'

@@ -19,11 +19,22 @@ class Profile:
     disk: int = 10 * GIB
     preload: tuple[str, ...] | None = None  # None: those of DEFAULT_PRELOAD that the image has
     pool: int = 2
-    env: Mapping[str, str] = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict)
     pass_env: tuple[str, ...] = ()
     workspace: str = "rw"
     workspace_root: str = "notebook"
     workspace_show: tuple[str, ...] = ()
+    # In seconds. Zero turns the first two off.
+    idle_suspend: float = 1800.0
+    checkpoint_every: float = 60.0
+    keep: float = 7 * 86400.0
+
+
+@dataclass(frozen=True)
+class Snapshots:
+    store: Path | None = None
+    key: str | None = None
+    quota: int = 20 * GIB
 
 
 DEFAULT_PRELOAD = ("numpy", "pandas", "matplotlib")
@@ -35,6 +46,8 @@ class Config:
     vmm: str = "auto"
     firecracker: Path | None = None
     profiles: Mapping[str, Profile] = field(default_factory=lambda: BUILT_IN)
+    snapshots: Snapshots = Snapshots()
+    private_paths: tuple[str, ...] = ()  # all that the file names, which no workspace may show
 
     def profile(self, name: str) -> Profile:
         if name.lower() not in self.profiles:
@@ -55,12 +68,19 @@ _PROFILE_KEYS: dict[str, values.Reader] = {
     "pool": values.whole_number(0, 64),
     "env": values.environment,
     "pass_env": values.list_of(values.variable_name),
+    "idle_suspend": values.duration(can_be_off=True),
+    "checkpoint_every": values.duration(can_be_off=True),
+    "keep": values.duration(can_be_off=False),
     "workspace": values.choice("rw", "ro", "none"),
     "workspace_root": values.choice("notebook", "project"),
     "workspace_show": values.list_of(values.matching(r"\.(?!\.$)[^/*]+", 'a name such as ".git"')),
 }
 _profile_name = values.matching(
     r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}", "letters, digits, dots, hyphens and underscores"
+)
+_local_path = values.matching(r"(?!\w+://)[^\x00-\x1f]+", "a path on this host")
+_key_setting = values.matching(
+    r"(file|command|vault):.+", '"file:PATH", "command:..." or "vault:NAME"'
 )
 
 
@@ -78,15 +98,31 @@ def _profiles(value: object, place: str) -> dict[str, Profile]:
 def parse_config(data: bytes, folder: Path) -> Config:
     """Paths in the file are relative to `folder`."""
 
+    named: list[str] = []
+
     def path(value: object, place: str) -> Path:
-        return folder / Path(values.text(value, place)).expanduser()
+        found = folder / Path(_local_path(value, place)).expanduser()
+        named.append(str(found))
+        return found
+
+    def key(value: object, place: str) -> str:
+        kind, _, rest = _key_setting(value, place).partition(":")
+        if kind == "file":
+            path(rest, place)
+        return f"{kind}:{rest}"
+
+    def snapshots(value: object, place: str) -> Snapshots:
+        readers = {"store": path, "key": key, "quota": values.size(least=MIB)}
+        return Snapshots(**values.fields(value, place, readers))
 
     readers: dict[str, values.Reader] = {
         "vmm": values.choice("auto", "firecracker", "qemu"),
         "firecracker": path,
         "profiles": _profiles,
+        "snapshots": snapshots,
     }
-    return Config(**values.fields(values.parse_toml(data), "", readers))
+    settings = values.fields(values.parse_toml(data), "", readers)
+    return Config(**settings, private_paths=tuple(named))
 
 
 def load_config(file: Path) -> Config:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.units import MIB, format_size, parse_size
+from space_kernels.units import MIB, format_size, parse_duration, parse_size
 
 # Takes the value and its place, such as "profiles.analysis.memory".
 Reader = Callable[[object, str], Any]
@@ -97,6 +97,20 @@ def size(least: int) -> Reader:
         if parsed < least:
             raise wrong(value, place, f'at least "{format_size(least)}"')
         return parsed // MIB * MIB
+
+    return read
+
+
+def duration(*, can_be_off: bool) -> Reader:
+    expected = 'a time such as "90s", "30m" or "7d"' + (', or "off"' if can_be_off else "")
+
+    def read(value: object, place: str) -> float:
+        if can_be_off and str(value).strip().lower() in ("off", "never", "false", "0"):
+            return 0.0
+        seconds = parse_duration(value) if isinstance(value, str) else None
+        if seconds is None or not (seconds or can_be_off):
+            raise wrong(value, place, expected)
+        return seconds
 
     return read
 

@@ -1,5 +1,6 @@
 """File operations that several packages share."""
 
+import contextlib
 import errno
 import fcntl
 import hashlib
@@ -7,8 +8,9 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
+
+_FICLONE = 0x40049409
 
 
 def data_extents(fd: int) -> Iterator[tuple[int, int]]:
@@ -27,6 +29,9 @@ def data_extents(fd: int) -> Iterator[tuple[int, int]]:
 
 def copy_sparse(source: Path, target: Path) -> None:
     with source.open("rb", buffering=0) as reader, target.open("wb", buffering=0) as writer:
+        with contextlib.suppress(OSError):  # most file systems cannot share extents
+            fcntl.ioctl(writer, _FICLONE, reader.fileno())
+            return
         writer.truncate(os.fstat(reader.fileno()).st_size)
         for start, end in data_extents(reader.fileno()):
             writer.seek(start)
@@ -63,7 +68,12 @@ def publish_folder(draft: Path, target: Path) -> None:
     draft.rename(target)
 
 
-@contextmanager
+def remove_folder(folder: Path) -> None:
+    """Renamed first, so that a crash cannot leave half of it under its name."""
+    shutil.rmtree(folder.rename(folder.with_name(f"draft-{folder.name}")))
+
+
+@contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
     with path.open("a") as file:
         fcntl.flock(file, fcntl.LOCK_EX)

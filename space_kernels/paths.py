@@ -51,6 +51,14 @@ class Paths:
         return self.data / "templates"
 
     @property
+    def snapshots(self) -> Path:
+        return self.data / "snapshots"
+
+    @property
+    def pinned(self) -> Path:
+        return self.data / "pinned"
+
+    @property
     def programs(self) -> Path:
         return self.data / "programs"
 

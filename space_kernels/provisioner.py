@@ -89,12 +89,28 @@ class SpaceProvisioner(KernelProvisionerBase):
                 if news["run"] == self._run:
                     self._exit_code = news["exit"]
             if self._lease.ended:
-                self._drop_lease()
+                await self._reattach()
         return self._exit_code
+
+    async def _reattach(self) -> None:
+        """The daemon has gone. The next one has the kernel, if there is a snapshot of it."""
+        if self._exit_code is not None:
+            self._drop_lease()
+            return
+        assert self._lease
+        self._lease.close()
+        self._settled = False
+        try:
+            self._lease = await self._client.async_open("attach", kernel=self.kernel_id)
+            self._run = (await self._lease.async_result())["run"]
+        except SpaceKernelsError:
+            self._drop_lease()
+        finally:
+            self._settled = True
 
     async def _exit(self) -> int | None:
         while await self.poll() is None and self._lease:
-            await self._lease.readable()
+            await (self._lease.readable() if self._settled else asyncio.sleep(0.05))
         return self._exit_code
 
     async def wait(self) -> int | None:
@@ -104,7 +120,10 @@ class SpaceProvisioner(KernelProvisionerBase):
 
     async def send_signal(self, signum: int) -> None:
         if await self.poll() is None:
-            await self._client.async_call("signal", kernel=self.kernel_id, number=signum)
+            leaving = bool(getattr(self.parent, "shutting_down", False))
+            await self._client.async_call(
+                "signal", kernel=self.kernel_id, number=signum, leaving=leaving
+            )
 
     async def kill(self, restart: bool = False) -> None:
         await self.send_signal(signal.SIGKILL)

@@ -45,5 +45,5 @@ def status(as_json: bool) -> None:
 
 @daemon.command()
 def stop() -> None:
-    """Stop the daemon, its kernels and its pools."""
+    """Suspend the kernels, and stop the daemon."""
     Client().stop_daemon()

@@ -30,7 +30,7 @@ def ps(as_json: bool) -> None:
 @click.command()
 @click.argument("kernel")
 def stop(kernel: str) -> None:
-    """End a kernel and delete its disk."""
+    """End a kernel. Only its named snapshots remain."""
     Client().call("stop", kernel=kernel)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from space_kernels.cli import daemon, doctor, images, kernels, run, setup
+from space_kernels.cli import daemon, doctor, images, kernels, run, setup, snapshots
 from space_kernels.cli.terminal import say
 from space_kernels.errors import SpaceKernelsError
 
@@ -24,7 +24,15 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[setup.setup, doctor.doctor, run.run, daemon.daemon, images.image, *kernels.COMMANDS],
+    commands=[
+        setup.setup,
+        doctor.doctor,
+        run.run,
+        daemon.daemon,
+        images.image,
+        *kernels.COMMANDS,
+        *snapshots.COMMANDS,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="space-kernels")

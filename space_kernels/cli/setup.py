@@ -74,7 +74,7 @@ def _retire_outdated_daemon(client: Client) -> None:
     if status["kernels"]:
         say(
             "Warning: The daemon runs another release. Run `space-kernels daemon stop` when its "
-            "kernels can be stopped.",
+            "kernels can be suspended.",
             err=True,
         )
     else:

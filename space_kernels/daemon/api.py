@@ -9,13 +9,16 @@ import contextlib
 import json
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import msgspec
 from tornado import web
 
+from space_kernels import files
 from space_kernels.daemon.kernel import Kernel, Launch
+from space_kernels.daemon.lifecycle import Event
 from space_kernels.daemon.service import Service
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.revision import revision
@@ -41,14 +44,21 @@ class Call(web.RequestHandler):
         with self._activity.during_call():
             self._say(**await self._outcome(name))
             if kernel := self._leased:
-                kernel.on_exit = lambda run, code: self._say(run=run, exit=code)
-                if kernel.exit_code is not None:
-                    kernel.on_exit(kernel.run, kernel.exit_code)
-                ends = [asyncio.create_task(end.wait()) for end in (self._hung_up, kernel.stopped)]
-                await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-                for end in ends:
-                    end.cancel()
-                await self._service.stop(kernel)
+                await self._hold_lease(kernel)
+
+    def _lease(self, kernel: Kernel) -> dict[str, Any]:
+        self._leased = kernel
+        kernel.on_exit = lambda run, code: self._say(run=run, exit=code)
+        return _launched(kernel)
+
+    async def _hold_lease(self, kernel: Kernel) -> None:
+        if kernel.exit_code is not None:
+            self._say(run=kernel.run, exit=kernel.exit_code)
+        ends = [asyncio.create_task(end.wait()) for end in (self._hung_up, kernel.stopped)]
+        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        for end in ends:
+            end.cancel()
+        await self._service.release(kernel)
 
     async def _outcome(self, name: str) -> dict[str, Any]:
         try:
@@ -77,6 +87,7 @@ class Call(web.RequestHandler):
         return {"pid": os.getpid(), "revision": revision(), "kernels": kernels, "pools": pools}
 
     async def _call_shutdown(self) -> None:
+        await self._service.suspend_all()
         self._activity.finished.set()
 
     async def _call_prepare(self, profile: str, recheck_host: bool = False) -> None:
@@ -85,21 +96,33 @@ class Call(web.RequestHandler):
         await self._service.prepare(profile, self._progress)
 
     async def _call_list(self) -> list[dict[str, Any]]:
-        return [kernel.describe() for kernel in self._service.kernels.values()]
+        return [_described(kernel) for kernel in self._service.kernels.values()]
 
     async def _call_start(self, kernel: str, key: str, profile: str, launch: Any) -> dict[str, Any]:
+        if kernel in self._service.kernels:
+            return await self._call_attach(kernel)
         request = msgspec.convert(launch, Launch)
-        self._leased = await self._service.start(kernel, key, profile, request, self._progress)
-        return _launched(self._leased)
+        started = await self._service.start(kernel, key, profile, request, self._progress)
+        return self._lease(started)
+
+    async def _call_attach(self, kernel: str) -> dict[str, Any]:
+        """Take the lease of a kernel that has outlived its daemon or its client."""
+        found = self._service.kernels.get(kernel)
+        if not found or found.on_exit:
+            raise SpaceKernelsError(
+                f"Kernel {kernel!r} is gone, or has a client.", "Start another."
+            )
+        found.relay.sockets.advertise()
+        return self._lease(found)
 
     async def _call_restart(self, kernel: str, launch: Any) -> dict[str, Any]:
         found = self._service.find(kernel)
-        await found.launch(msgspec.convert(launch, Launch))
+        await self._service.restart(found, msgspec.convert(launch, Launch))
         return _launched(found)
 
-    async def _call_signal(self, kernel: str, number: int) -> None:
+    async def _call_signal(self, kernel: str, number: int, leaving: bool) -> None:
         if found := self._service.kernels.get(kernel):
-            found.signal(number)
+            found.signal(number, leaving=leaving)
 
     async def _call_release(self, kernel: str) -> None:
         if found := self._service.kernels.get(kernel):
@@ -109,18 +132,74 @@ class Call(web.RequestHandler):
         await self._service.stop(self._service.find(kernel))
 
     async def _call_connect(self, kernel: str) -> str:
-        return str(self._service.find(kernel).connection_file())
+        found = self._service.find(kernel)
+        path = found.relay.sockets.folder / "kernel.json"
+        files.write_atomically(path, json.dumps(_connection_info(found)).encode())
+        return str(path)
+
+    async def _call_pause(self, kernel: str) -> None:
+        await self._service.find(kernel).apply(Event.PAUSE)
+
+    async def _call_suspend(self, kernel: str) -> None:
+        await self._service.find(kernel).apply(Event.SUSPEND)
+
+    async def _call_resume(self, kernel: str) -> None:
+        await self._service.find(kernel).apply(Event.RESUME)
+
+    async def _call_checkpoint(self, kernel: str, name: str | None = None) -> dict[str, Any]:
+        if name is not None and not (name.strip() and name.isprintable() and len(name) <= 200):
+            raise SpaceKernelsError(
+                f"{name!r} cannot name a snapshot.", "Use a short line of text."
+            )
+        found = self._service.find(kernel)
+        summary = await found.apply(Event.CHECKPOINT, name)
+        return {**msgspec.to_builtins(summary), "frozen_seconds": found.body.frozen_for}
+
+    async def _call_snapshots(self, kernel: str | None = None) -> Any:
+        await self._service.archive.tidied()
+        return msgspec.to_builtins(await self._service.snapshots(kernel))
+
+    async def _call_rollback(self, kernel: str, snapshot: str) -> str:
+        return await self._service.roll_back(self._service.find(kernel), snapshot)
+
+    async def _call_fork(self, kernel: str, snapshot: str | None = None, count: int = 1) -> Any:
+        return await self._service.fork(kernel, snapshot, count)
+
+    async def _call_export_disk(self, snapshot: str, file: str) -> None:
+        await asyncio.to_thread(self._service.archive.export_disk, snapshot, Path(file))
+
+    async def _call_rotate_key(self, to: str | None = None) -> None:
+        await asyncio.to_thread(self._service.archive.rotate_key, to)
+
+
+def _connection_info(kernel: Kernel) -> dict[str, Any]:
+    signing = {"key": kernel.record.key, "signature_scheme": "hmac-sha256"}
+    return kernel.relay.sockets.addresses | signing
 
 
 def _launched(kernel: Kernel) -> dict[str, Any]:
-    warning = kernel.template.warning
-    return {"connection": kernel.connection_info, "run": kernel.run, "warning": warning}
+    warning = kernel.body.template.warning if kernel.body.template else None
+    return {"connection": _connection_info(kernel), "run": kernel.run, "warning": warning}
+
+
+def _described(kernel: Kernel) -> dict[str, Any]:
+    blueprint, sandbox = kernel.record.blueprint, kernel.body.sandbox
+    return {
+        "id": kernel.id,
+        "profile": blueprint.profile.name,
+        "state": kernel.state,
+        "vmm": blueprint.vmm,
+        "emulated": blueprint.vmm == "qemu",
+        "pid": sandbox.vm.process.pid if sandbox else None,
+        "created": kernel.record.created,
+    }
 
 
 class Activity:
     """Decides when the daemon is finished: on request, or after `idle_seconds` with no caller."""
 
-    def __init__(self, idle_seconds: float | None) -> None:
+    def __init__(self, idle_seconds: float | None, in_use: Callable[[], bool] = bool) -> None:
+        self._in_use = in_use
         self.finished = asyncio.Event()
         self._idle_seconds = idle_seconds
         self._calls = 0
@@ -133,7 +212,13 @@ class Activity:
             self._timer.cancel()
         if not self._calls and self._idle_seconds:
             loop = asyncio.get_running_loop()
-            self._timer = loop.call_later(self._idle_seconds, self.finished.set)
+            self._timer = loop.call_later(self._idle_seconds, self._finish_unless_in_use)
+
+    def _finish_unless_in_use(self) -> None:
+        if self._in_use():
+            self._count(0)
+        else:
+            self.finished.set()
 
     @contextlib.contextmanager
     def during_call(self) -> Iterator[None]:

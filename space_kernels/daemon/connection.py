@@ -12,8 +12,13 @@ _FIRST_PATIENCE, _MOST_PATIENCE = 1.0, 8.0
 
 
 class Connection:
-    def __init__(self, on_data: Callable[[], None], on_fault: Callable[[LinkError], None]) -> None:
-        self.endpoint = HostEndpoint()
+    def __init__(
+        self,
+        endpoint: HostEndpoint,
+        on_data: Callable[[], None],
+        on_fault: Callable[[LinkError], None],
+    ) -> None:
+        self.endpoint = endpoint
         self.established = asyncio.Event()
         self._on_data, self._on_fault = on_data, on_fault
         self._loop = asyncio.get_running_loop()

@@ -1,29 +1,25 @@
 """A user's kernel: addresses and a key that stay, in front of a process and a VM that may not."""
 
 import asyncio
-import json
+import contextlib
 import logging
 import signal
-import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from space_kernels import files
-from space_kernels.config import Profile
 from space_kernels.daemon import notices
-from space_kernels.daemon.sandbox import Sandbox
-from space_kernels.daemon.sharing import FileService, Share
-from space_kernels.daemon.startup import HOME, Startup, passed_environment
-from space_kernels.daemon.templates import Template
+from space_kernels.daemon.archive import UNDO, Archive
+from space_kernels.daemon.body import Body, NewSandbox
+from space_kernels.daemon.front import Front
+from space_kernels.daemon.lifecycle import Event, State, Step, plan
+from space_kernels.daemon.saving import Unpacked
+from space_kernels.daemon.schedule import Schedule
+from space_kernels.daemon.stored import Record
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.link.jupyter import Message
 from space_kernels.link.streams import Stream
-from space_kernels.relay.relay import Relay
-from space_kernels.vmm.choice import EMULATED
+from space_kernels.snapshots.store import Summary
 
-_KILL_SECONDS = 60
 log = logging.getLogger(__name__)
 
 
@@ -38,143 +34,281 @@ class Launch:
 
 
 class Kernel:
-    def __init__(
-        self,
-        kernel_id: str,
-        key: str,
-        profile: Profile,
-        template: Template,
-        share: Share | None,
-        folder: Path,
-        new_sandbox: Callable[[], Awaitable[Sandbox]],
-    ) -> None:
-        self.id, self.profile, self.template = kernel_id, profile, template
-        self._key, self._new_sandbox = key, new_sandbox
-        self._share = share
-        self._created = time.time()
-        self._sandbox: Sandbox | None = None
-        self._lock = asyncio.Lock()
-        self._last_notice: tuple[str, str] | None = None
+    def __init__(self, record: Record, archive: Archive) -> None:
+        self.record, self.id = record, record.id
+        self.body = Body(record, archive)
+        self.front = Front(record, archive.paths.sockets, self)
+        self.relay = self.front.relay
+        self.state = State.SUSPENDED if record.snapshot else State.RUNNING
+        self.asleep = self.state is State.SUSPENDED  # its clients' messages are being held
         self.run = 0  # counts the processes, so that news of an old one is not taken for the new
         self.exit_code: int | None = None
-        self.on_exit: Callable[[int, int], None] = lambda run, code: None
+        self.on_exit: Callable[[int, int], None] | None = None  # set while a client has the lease
         self.stopped = asyncio.Event()
-        self.relay = Relay(folder, key.encode(), self)
+        self._schedule = Schedule(record.blueprint.profile, self._checkpoint_due, self._idle_due)
+        self._lock = asyncio.Lock()
+        self._launching = False
+        self._tasks: set[asyncio.Task[None]] = set()
 
     @property
-    def connection_info(self) -> dict[str, Any]:
-        return {**self.relay.sockets.addresses, "key": self._key, "signature_scheme": "hmac-sha256"}
+    def busy(self) -> bool:
+        sandbox = self.body.sandbox
+        return self.relay.has_work or bool(sandbox and sandbox.runs_rewound_cell)
 
-    def connection_file(self) -> Path:
-        path = self.relay.sockets.folder / "kernel.json"
-        files.write_atomically(path, json.dumps(self.connection_info).encode())
-        return path
-
-    def describe(self) -> dict[str, Any]:
-        return {
-            "id": self.id,
-            "profile": self.profile.name,
-            "state": "running",
-            "vmm": self.template.vmm_name,
-            "emulated": self.template.vmm_name == "qemu",
-            "pid": self._sandbox.vm.process.pid if self._sandbox else None,
-            "created": self._created,
-        }
-
-    async def launch(self, launch: Launch) -> None:
-        """Start the kernel, or restart it: a new process in the same VM, so the disk is kept."""
+    @contextlib.asynccontextmanager
+    async def _turn(self, *, alive: bool = True) -> AsyncIterator[None]:
         async with self._lock:
-            if self.stopped.is_set():
-                raise SpaceKernelsError("The kernel was stopped.", "Start a new one.")
-            self.relay.detach()
-            if not (sandbox := await self._with_new_process()):
-                sandbox = self._sandbox = await self._new_sandbox()
-                await self._show_workspace(sandbox)
-            cwd = self._share.cwd(launch.cwd) if self._share else HOME
-            await self._startup(sandbox).claim(cwd, passed_environment(self.profile, launch.env))
-            self.run += 1
-            self.exit_code = None
-            sandbox.owner = self
+            if self.stopped.is_set() or (alive and self.exit_code is not None):
+                raise SpaceKernelsError("The kernel has exited.", "Restart it, or start a new one.")
+            try:
+                yield
+            except (OSError, EOFError) as error:
+                raise SpaceKernelsError(
+                    f"The kernel's VM could not be saved or restored: {error}.",
+                    "Check the free disk space and memory, and run `space-kernels doctor`.",
+                ) from error
+
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def launch(self, launch: Launch, new_sandbox: NewSandbox) -> None:
+        """Start the kernel, or restart it: a new process in the same VM, so the disk is kept."""
+        async with self._turn(alive=False):
+            try:
+                await self._apply(Event.RESUME, serve=False)
+            except SpaceKernelsError:
+                self.record.lasting = True  # the client will give up, which must not delete it
+                raise
+            self._hold_clients(asleep=False)
+            self.relay.forget_unanswered()
+            self.front.forget_notices()
+            self._launching = True
+            try:
+                replaced = await self.body.replace_process()
+                if not replaced and self.record.snapshot:  # an older disk is better than none
+                    await self._restore_latest()
+                    replaced = await self.body.replace_process()
+                if not replaced:
+                    await self.body.adopt_clone(*await new_sandbox())
+                await self.body.claim(launch.cwd, launch.env)
+            finally:
+                self._launching = False
+            self.run, self.exit_code = self.run + 1, None
             self.relay.sockets.advertise()
             self.relay.forget_shutdown_requests()
-            self.relay.attach(sandbox)
+            self._serve_clients()
+            if self.record.snapshot:
+                self.worked()
 
-    async def _with_new_process(self) -> Sandbox | None:
-        if not (sandbox := self._sandbox):
-            return None
-        sandbox.owner = None
-        self.relay.forget_unanswered()
+    async def apply(self, event: Event, name: str | None = None) -> Summary | None:
+        async with self._turn():
+            return await self._apply(event, name)
+
+    async def _apply(
+        self, event: Event, name: str | None = None, *, serve: bool = True
+    ) -> Summary | None:
+        if Step.CAPTURE in plan(self.state, event, busy=self.busy)[0]:
+            await self.body.prepare_to_save()
+        steps, state = plan(self.state, event, busy=self.busy)  # a cell may have come meanwhile
+        summary = None
         try:
-            sandbox.post("signal", number=signal.SIGKILL)
-            await sandbox.until(lambda: sandbox.exit, _KILL_SECONDS)
-            if sandbox.failure:
-                raise sandbox.failure
-        except SpaceKernelsError as error:
-            log.warning("Kernel %s gets a new VM: %s", self.id, error.cause)
-            self._sandbox = None
-            await sandbox.destroy()
-            return None
-        await self._startup(sandbox).start()
-        await self._startup(sandbox).individualise()
-        return sandbox
+            for step in steps:
+                match step:
+                    case Step.HOLD_CLIENTS:
+                        self._hold_clients(asleep=True)
+                    case Step.FREEZE:
+                        await self.body.freeze()
+                    case Step.CAPTURE:
+                        await self.body.capture(busy=self.busy, last=state is State.SUSPENDED)
+                    case Step.THAW:
+                        await self.body.thaw()
+                        await self.body.set_clock()
+                    case Step.STORE:
+                        summary = await self.body.store(name)
+                    case Step.DISCARD:
+                        self._schedule.cancel()
+                        await self.body.discard()
+                    case Step.RESTORE:
+                        await self._restore_latest()
+                    case Step.SERVE_CLIENTS if serve:
+                        self._serve_clients()
+        except Exception:
+            await self._carry_on()
+            raise
+        self.state = state
+        return summary
 
-    def _startup(self, sandbox: Sandbox) -> Startup:
-        return Startup(sandbox, self.template.kernel, self.profile)
+    async def _carry_on(self) -> None:
+        """Undo a change of state that failed part of the way."""
+        if self.state is State.RUNNING:
+            with contextlib.suppress(SpaceKernelsError, OSError, EOFError):  # the VM itself died
+                await self.body.thaw()
+                self._serve_clients()
+                await self.body.set_clock()
 
-    async def _show_workspace(self, sandbox: Sandbox) -> None:
-        if self._share:
-            sandbox.files = FileService(self._share.open(), sandbox.connection)
-            await sandbox.order("share", path=self._share.root)
+    async def _restore_latest(self) -> None:
+        record = self.record
+        assert record.snapshot
+        with contextlib.closing(await self.body.unpack(record.snapshot)) as source:
+            await self.body.restore(source, record.saved, exact=record.exact)
 
-    def signal(self, number: int) -> None:
-        if self.exit_code is not None or not self._sandbox:
+    def _hold_clients(self, *, asleep: bool) -> None:
+        self.relay.detach()
+        self.asleep = asleep
+
+    def _serve_clients(self) -> None:
+        sandbox, self.asleep = self.body.live, False
+        sandbox.owner = self
+        self.relay.attach(sandbox)
+        self._schedule.restart_idle_time()
+        if self.busy:
+            self.worked()
+        if sandbox.exit:
+            self.kernel_exited(sandbox.exit.code)
+
+    async def roll_back(self, target: Summary) -> str:
+        """Returns the snapshot that undoes it."""
+        async with self._turn():
+            with contextlib.closing(await self.body.unpack(target.id)) as source:
+                present = await self._apply(Event.CHECKPOINT, UNDO)
+                assert present
+                await self._become(source, target.created, fork=False)
+            return present.id
+
+    async def start_as_fork(self, source: Unpacked, saved: float) -> None:
+        async with self._turn():
+            await self._become(source, saved, fork=True)
+
+    async def _become(self, source: Unpacked, saved: float, *, fork: bool) -> None:
+        self._hold_clients(asleep=True)
+        try:
+            if self.state is State.RUNNING and self.body.sandbox:
+                await self.body.freeze()
+            await self.body.restore(source, saved, exact=False, fork=fork)
+        except Exception:
+            await self._carry_on()
+            raise
+        self.state = State.RUNNING
+        if not fork:
+            self.fell_back("A rollback was asked for")
+        self._serve_clients()
+
+    def signal(self, number: int, *, leaving: bool = False) -> None:
+        """`leaving` marks the interrupt with which Jupyter begins each shutdown."""
+        if self.exit_code is not None:
             return
-        if number == signal.SIGINT and self.template.kernel.interrupt_mode == "message":
-            self._sandbox.tell(Stream.CONTROL, "interrupt_request")
-        else:
-            self._sandbox.post("signal", number=number)
-        if number == signal.SIGKILL:  # its outcome is certain, so nobody need wait for the guest
+        if number == signal.SIGKILL or (self.asleep and number == signal.SIGTERM):
             self.relay.forget_unanswered()
-            self._ended(-number, "")
+            self._ended(-number, "")  # the outcome is certain, so nobody need wait for the guest
+        if not self.asleep:
+            self._signal_guest(number)
+        elif self.busy and not leaving and self.exit_code is None:
+            self._in_background(self._wake(then_signal=number))
 
-    async def stop(self) -> None:
-        self._ended(-signal.SIGKILL, "The kernel was stopped.")
-        if self._sandbox:
-            await self._sandbox.destroy()  # also ends a launch that holds the lock
+    def _signal_guest(self, number: int) -> None:
+        if not (sandbox := self.body.sandbox):
+            return
+        if number == signal.SIGINT and self.record.blueprint.kernel.interrupt_mode == "message":
+            sandbox.tell(Stream.CONTROL, "interrupt_request")
+        else:
+            sandbox.post("signal", number=number)
+
+    async def stop(self, *, keep: bool = False) -> None:
+        """With `keep`, the next daemon carries on with it, and clients are told nothing."""
+        if not keep:
+            self._ended(-signal.SIGKILL, "The kernel was stopped.")
+        if self._launching and self.body.sandbox:
+            await self.body.sandbox.destroy()  # ends the launch that holds the lock
         async with self._lock:
-            if self._sandbox:
-                await self._sandbox.destroy()
+            self._schedule.cancel()
+            await self.body.discard()
             if not self.stopped.is_set():
-                self.relay.close()
+                self.relay.close(keep=keep)
                 self.stopped.set()
 
     def _ended(self, code: int, reason: str) -> None:
         if self.exit_code is None:
             self.exit_code = code
+            self._schedule.cancel()
             self.relay.detach()
-            self.relay.fail_unanswered("KernelDied", reason)
-            self.on_exit(self.run, code)
+            self.relay.fail_sent("KernelDied", reason)
+            if self.on_exit:
+                self.on_exit(self.run, code)
+
+    def fell_back(self, cause: str) -> None:
+        """Tell the clients that all since the kernel's snapshot is undone."""
+        text = notices.rewound(cause, self.record.saved)
+        self.relay.fail_sent("KernelRewound", text)
+        self.front.tell_next_cell(text)
+
+    # What the front reports.
+
+    def worked(self) -> None:
+        if self.exit_code is None:
+            self._schedule.worked()
+
+    def wanted(self) -> None:
+        if self.exit_code is None:
+            self._in_background(self._wake())
+
+    def shut_down_asleep(self) -> None:
+        self._ended(0, "The kernel was shut down.")
+
+    async def _wake(self, then_signal: int | None = None) -> None:
+        try:
+            await self.relay.clients_reconnected()
+            if then_signal or self.relay.has_held:
+                await self.apply(Event.RESUME)
+        except SpaceKernelsError as error:
+            self.relay.fail_held("KernelUnavailable", str(error))
+        if then_signal and not self.asleep:
+            self._signal_guest(then_signal)
+
+    def _checkpoint_due(self) -> None:
+        if self.state is not State.SUSPENDED:
+            self._in_background(self._unasked(Event.CHECKPOINT))
+
+    def _idle_due(self) -> None:
+        self._in_background(self._unasked(Event.IDLE))
+
+    async def _unasked(self, event: Event) -> None:
+        try:
+            await self.apply(event)
+        except SpaceKernelsError as error:
+            log.warning("Kernel %s was not saved: %s", self.id, error)
+            self.front.tell_next_cell(f"A snapshot of this kernel failed. {error}")
+        if self.busy and self.state is State.RUNNING:
+            self.worked()
+
+    # What the sandbox reports.
 
     def messages_arrived(self) -> None:
         self.relay.pump_soon()
 
-    def kernel_said(self, message: Message) -> None:
-        if message.type == "kernel_info_reply" and self.template.vmm_name == "qemu":
-            content = message.content
-            content["banner"] = f"{content.get('banner', '')}\n{EMULATED}\n"
-            message.frames[3] = json.dumps(content).encode()
-        elif text := notices.about(message, self.profile):
-            last, self._last_notice = self._last_notice, (message.parent_id, text)
-            if last != self._last_notice:
-                content = {"name": "stderr", "text": text + "\n"}
-                self.relay.publish("stream", content, message.parent)
-
     def out_of_memory(self) -> None:
-        self.relay.notify(notices.out_of_memory(self.profile))
+        self.relay.notify(notices.out_of_memory(self.record.blueprint.profile))
 
     def kernel_exited(self, code: int) -> None:
         self._ended(code, f"The kernel exited with status {code}.")
 
     def vm_failed(self, error: SpaceKernelsError) -> None:
-        log.warning("Kernel %s lost its VM: %s", self.id, error)
-        self._ended(1, f"{error.cause} A restart gives a new VM with an empty disk.")
+        self._in_background(self._after_failure(error))
+
+    async def _after_failure(self, error: SpaceKernelsError) -> None:
+        async with self._lock:
+            if not (self.body.sandbox and self.body.sandbox.failure is error):
+                return
+            log.warning("Kernel %s lost its VM: %s", self.id, error)
+            self._schedule.cancel()
+            self._hold_clients(asleep=bool(self.record.snapshot))
+            await self.body.discard()
+            if not self.record.snapshot:
+                self.state = State.RUNNING
+                self._ended(1, f"{error.cause} A restart gives a new VM with an empty disk.")
+                return
+            self.state = State.SUSPENDED
+            self.fell_back(error.cause.rstrip("."))
+        if self.relay.has_held:
+            self.wanted()

@@ -14,7 +14,7 @@ import zmq
 from tornado import httpserver, netutil
 
 from space_kernels.daemon.api import Activity, application
-from space_kernels.daemon.service import Service, clear_leftovers
+from space_kernels.daemon.service import Service, clear_vms
 from space_kernels.daemon.templates import TemplateSource, VmTemplates
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.paths import Paths, private_folder
@@ -27,8 +27,9 @@ _MOST_DESCRIPTORS = 16384  # Firecracker inherits this, and sizes a table by it
 async def _serve(
     paths: Paths, templates: TemplateSource, idle_seconds: float | None, ready: Callable[[], None]
 ) -> None:
-    clear_leftovers(paths)
-    service, activity = Service(paths, templates), Activity(idle_seconds)
+    service = Service(paths, templates)
+    service.recover()
+    activity = Activity(idle_seconds, lambda: bool(service.kernels))
     server = httpserver.HTTPServer(application(service, activity), max_body_size=2**24)
     server.add_socket(netutil.bind_unix_socket(str(paths.api_socket)))
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -51,6 +52,7 @@ def run_daemon(
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, _MOST_DESCRIPTORS), hard))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a VMM's core would be guest memory
     zmq.Context.instance().max_sockets = _MOST_DESCRIPTORS
     revision()  # now, so that it describes the code that is running
     private_folder(paths.state)
@@ -66,7 +68,7 @@ def run_daemon(
         try:
             asyncio.run(_serve(paths, templates or VmTemplates(paths), idle_seconds, ready))
         finally:
-            clear_leftovers(paths)
+            clear_vms(paths)
             with contextlib.suppress(OSError):
                 paths.sockets.rmdir()
 

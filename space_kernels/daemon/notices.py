@@ -1,5 +1,7 @@
 """What a notebook is told when its kernel runs into one of the profile's limits."""
 
+import time
+
 from space_kernels.config import Profile
 from space_kernels.link.jupyter import Message
 from space_kernels.units import format_size
@@ -15,6 +17,13 @@ def _raise_it(profile: Profile, setting: str) -> str:
 
 def out_of_memory(profile: Profile) -> str:
     return f"The VM ran out of memory. Use less, or {_raise_it(profile, 'memory')}"
+
+
+def rewound(cause: str, to: float) -> str:
+    return (
+        f"{cause}, so this kernel is back where it was at {time.strftime('%F %T %Z', time.localtime(to))}. "
+        "Any cell that was running then carries on. Workspace files were not rewound."
+    )
 
 
 def about(message: Message, profile: Profile) -> str | None:

@@ -12,6 +12,7 @@ from typing import Any, Protocol, TypeVar
 from space_kernels.daemon.connection import Connection
 from space_kernels.daemon.sharing import FileService
 from space_kernels.errors import SpaceKernelsError
+from space_kernels.link.endpoint import HostEndpoint
 from space_kernels.link.jupyter import Message, compose, json_object
 from space_kernels.link.streams import Stream
 from space_kernels.relay.signing import signed
@@ -42,21 +43,28 @@ class Owner(Protocol):
 
 
 class Sandbox:
-    def __init__(self, vm: Vm) -> None:
+    def __init__(self, vm: Vm, link: HostEndpoint | None = None) -> None:
         self.vm = vm
         self.owner: Owner | None = None  # with none, the kernel's messages are ours
         self.files: FileService | None = None
         self.session = ""
         self.key = b""
-        self.has_published = False
+        self.kernel_info: dict[str, Any] = {}
+        self.has_process = self.has_published = False
+        self.keeps_messages = False  # for an owner that is still to come
+        self.parent: str | None = None  # the snapshot that the VM's changes are counted from
+        self.disk_in_parent = False
+        self._behind_rewound_cell: str | None = None
         self.exit: Exit | None = None
         self.failure: SpaceKernelsError | None = None
-        self._numbers = itertools.count()
+        self._numbers = itertools.count(
+            time.time_ns()
+        )  # above any that a restored guest may answer
         self._answers: dict[int, dict[str, Any] | None] = {}
         self._replies: dict[str, Message | None] = {}
         self._idle: set[str] = set()
         self._changed = asyncio.Event()
-        self.connection = Connection(self._on_data, self._broke_protocol)
+        self.connection = Connection(link or HostEndpoint(), self._on_data, self._broke_protocol)
         self.connection.open(vm.dial)
         vm.process.exited.add_done_callback(lambda _: self._vm_exited())
 
@@ -83,6 +91,7 @@ class Sandbox:
         try:
             await self.vm.process.kill()
         finally:
+            self.vm.close()
             shutil.rmtree(self.vm.process.folder, ignore_errors=True)
 
     async def until(self, found: Callable[[], T | None], seconds: float = PATIENCE_SECONDS) -> T:
@@ -150,6 +159,16 @@ class Sandbox:
     def tell(self, stream: Stream, kind: str) -> None:
         self.send(stream, compose(kind, {}, _OWN_SESSION, route=[]))
 
+    def await_rewound_cell(self) -> None:
+        """The cell that was running in the snapshot has ended once this request is answered."""
+        request = compose("kernel_info_request", {}, _OWN_SESSION, route=[])
+        self._behind_rewound_cell = request.id
+        self.send(Stream.SHELL, request)
+
+    @property
+    def runs_rewound_cell(self) -> bool:
+        return self._behind_rewound_cell is not None and self.has_process
+
     def has_room(self, stream: Stream) -> bool:
         return self.connection.endpoint.backlog(stream) < _LARGEST_BACKLOG
 
@@ -171,6 +190,8 @@ class Sandbox:
         return None
 
     def _own_message(self, stream: Stream, message: Message) -> None:
+        if message.parent_id == self._behind_rewound_cell:
+            self._behind_rewound_cell = None
         if message.parent_id not in self._replies:
             return
         if stream is Stream.SHELL:
@@ -184,7 +205,7 @@ class Sandbox:
             self.files.pump()
         if self.owner:
             self.owner.messages_arrived()
-        else:
+        elif self._replies or not self.keeps_messages:
             for stream in _JUPYTER_STREAMS:
                 while self.receive(stream):
                     pass
@@ -201,6 +222,7 @@ class Sandbox:
         elif words.get("event") == "exited" and not self.exit:
             output = last_lines(str(words["output"]).encode(errors="replace"))
             self.exit = Exit(max(-255, min(255, int(words["code"]))), output)
+            self.has_process, self._behind_rewound_cell = False, None
             if self.owner:
                 self.owner.kernel_exited(self.exit.code)
         elif words.get("event") == "out_of_memory" and self.owner:

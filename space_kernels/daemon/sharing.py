@@ -120,6 +120,11 @@ class FileService:
             self._connection.send(Stream.FILES, reply)
         self.pump()
 
+    async def drain(self) -> None:
+        """Finish the calls that have been taken off the link, so that none is half done."""
+        while self._job:
+            await asyncio.wait([self._job])
+
     def close(self) -> None:
         if not self._closed:
             self._closed = True

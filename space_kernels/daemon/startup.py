@@ -46,12 +46,15 @@ class Startup:
 
     async def _start(self, cwd: str, extra_env: Mapping[str, str]) -> None:
         sandbox = self._sandbox
-        sandbox.exit, sandbox.has_published = None, False
+        sandbox.exit, sandbox.has_published, sandbox.keeps_messages = None, False, False
         env = {**_BASE_ENVIRONMENT, **self._kernel.env, **self._profile.env, **extra_env}
         argv = dialects.command(self._kernel, cwd)
         await sandbox.order("start", argv=argv, env=env, key=sandbox.key.decode())
-        while not sandbox.has_published:  # output is lost until the agent's subscription arrives
-            await sandbox.ask("kernel_info_request", {}, await_idle=False)
+        sandbox.has_process, sandbox.kernel_info = not sandbox.exit, {}
+        # Output is lost until the agent's subscription arrives.
+        while not (sandbox.has_published and sandbox.kernel_info):
+            reply = await sandbox.ask("kernel_info_request", {}, await_idle=False)
+            sandbox.kernel_info = reply.content
 
     async def _run(self, code: str, *, may_fail: bool = False) -> None:
         content = {"code": code, "silent": True, "store_history": False, "stop_on_error": False}

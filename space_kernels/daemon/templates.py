@@ -27,6 +27,7 @@ from space_kernels.vmm.choice import Choice, choose_vmm
 
 _PACKAGE = Path(__file__).parent.parent
 _GUEST_SOURCES = ("errors.py", "guest/**/*.py", "link/*.py", "workspace/*.py")
+_KERNEL_INFO = "kernel-info.json"
 log = logging.getLogger(__name__)
 
 
@@ -35,7 +36,10 @@ class Template(Protocol):
     def key(self) -> str: ...
 
     @property
-    def vmm_name(self) -> str: ...
+    def folder(self) -> Path: ...
+
+    @property
+    def vmm(self) -> base.Vmm: ...
 
     @property
     def warning(self) -> str | None: ...
@@ -98,17 +102,16 @@ class VmTemplate:
     def key(self) -> str:
         return self.folder.name
 
-    @property
-    def vmm_name(self) -> str:
-        return self.vmm.name
-
     async def clone(self) -> Sandbox:
         folder = Path(tempfile.mkdtemp(dir=self.vms, prefix=""))
         try:
             for name in (*base.READ_ONLY_DISKS, base.MEMORY, base.STATE):
                 (folder / name).symlink_to(self.folder / name)
             files.copy_sparse(self.folder / base.DISK, folder / base.DISK)
-            return Sandbox(await self.vmm.restore(folder, self.shape))
+            info = json.loads((self.folder / _KERNEL_INFO).read_bytes())
+            sandbox = Sandbox(await self.vmm.restore(base.Setting(folder, self.shape)))
+            sandbox.kernel_info, sandbox.has_process = info, bool(info)
+            return sandbox
         except BaseException:
             shutil.rmtree(folder)
             raise
@@ -177,8 +180,10 @@ class VmTemplates:
         folder = Path(tempfile.mkdtemp(dir=templates, prefix="draft-"))
         try:
             await asyncio.to_thread(_lay_out, folder, image, profile.disk)
-            await _boot_and_save(await template.vmm.boot(folder, template.shape), image, profile)
-            kept = {*base.READ_ONLY_DISKS, base.DISK, base.MEMORY, base.STATE}
+            await _boot_and_save(
+                await template.vmm.boot(base.Setting(folder, template.shape)), image, profile
+            )
+            kept = {*base.READ_ONLY_DISKS, base.DISK, base.MEMORY, base.STATE, _KERNEL_INFO}
             for path in folder.iterdir():
                 if path.name not in kept:
                     path.unlink()
@@ -196,8 +201,7 @@ class VmTemplates:
                 wanted.add(template_key(profile, image.id, choice.vmm.fingerprint))
         for folder in self._paths.templates.glob("*"):
             if folder.name not in wanted and not folder.name.startswith("draft-"):
-                # Renamed first, so that a crash cannot leave half a template under its name.
-                shutil.rmtree(folder.rename(folder.with_name(f"draft-{folder.name}")))
+                files.remove_folder(folder)
 
 
 async def _boot_and_save(vm: base.Vm, image: Image, profile: Profile) -> None:
@@ -216,8 +220,10 @@ async def _boot_and_save(vm: base.Vm, image: Image, profile: Profile) -> None:
         await startup.start()
         await startup.warm_up()
         await sandbox.order("flush")
+        (vm.process.folder / _KERNEL_INFO).write_text(json.dumps(sandbox.kernel_info))
         sandbox.connection.close()
         await vm.save_template()
     finally:
         sandbox.connection.close()
         await vm.process.kill()
+        vm.close()

@@ -1,7 +1,7 @@
 """Starts ipykernel, and gives each clone of it an identity of its own.
 
 This file runs alone, on the image's Python, which may be older than ours. Orders arrive from the
-agent on a private socket and run on the kernel's main loop, between cells.
+agent on a private socket. A thread takes them, since a fork can be made in the middle of a cell.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ import json
 import os
 import random
 import socket
+import threading
 import time
 import uuid
 from typing import Any
@@ -71,8 +72,16 @@ def claim(app: Any, cwd: str, env: dict[str, str]) -> None:
     history[:] = [type(history[0])(app.shell.starting_dir)]
 
 
-def answer(app: Any, line: socket.socket) -> None:
-    order = json.loads(line.recv(2**20))
+def serve(app: Any, line: socket.socket, main_loop: Any) -> None:
+    while data := line.recv(2**17):
+        order = json.loads(data)
+        if order["op"] == "preload":  # some modules import only on the main thread
+            main_loop.add_callback(answer, app, line, order)
+        else:
+            answer(app, line, order)
+
+
+def answer(app: Any, line: socket.socket, order: dict[str, Any]) -> None:
     try:
         globals()[order.pop("op")](app, **order)
         result = {}
@@ -94,7 +103,9 @@ def main() -> None:
     app = App.instance()
     app.initialize([*sys.argv[1:], "--HistoryManager.hist_file=:memory:"])
     loop = importlib.import_module("tornado.ioloop").IOLoop.current()
-    loop.add_handler(line, lambda *_: answer(app, line), loop.READ)
+    orders = threading.Thread(target=serve, args=(app, line, loop), name="Launcher", daemon=True)
+    vars(orders).update(pydev_do_not_trace=True, is_pydev_daemon_thread=True)  # not for debuggers
+    orders.start()
     with contextlib.suppress(KeyboardInterrupt):
         app.start()
 

@@ -10,11 +10,13 @@ from space_kernels.link.jupyter import TOO_LARGE, Message, compose, error_conten
 from space_kernels.link.streams import MessageTooLargeError, Stream
 from space_kernels.relay.signing import signed, verified
 from space_kernels.relay.sockets import ClientSockets
+from space_kernels.relay.unanswered import Unanswered
 
 _REQUESTS = {Stream.CONTROL: "control", Stream.STDIN: "stdin", Stream.SHELL: "shell"}
 _CHANNELS = _REQUESTS | {Stream.IOPUB: "iopub"}
 _MOST_HELD = 1000
 _BATCH = 100  # messages in one turn, so that a flood cannot starve other kernels
+_RECONNECT_SECONDS = 1.0
 STALL_SECONDS = 5.0
 
 
@@ -29,23 +31,41 @@ class Guest(Protocol):
 
 
 class Observer(Protocol):
+    def client_said(self, stream: Stream, message: Message) -> bool:
+        """True if the message has been dealt with, and is not for the guest."""
+
     def kernel_said(self, message: Message) -> None:
         """Called before the message goes out, so a notice sent from here comes first."""
 
 
 class Relay:
-    def __init__(self, folder: Path, key: bytes, observer: Observer) -> None:
+    def __init__(self, folder: Path, key: bytes, observer: Observer, session: str = "") -> None:
         self._key, self._observer = key, observer
         self._loop = asyncio.get_running_loop()
         self._guest: Guest | None = None
-        self._session = ""
+        self._session = session
         self._held: dict[Stream, deque[Message]] = {stream: deque() for stream in _REQUESTS}
-        self._unanswered: dict[str, tuple[Stream, Message]] = {}
         self._unpublished: deque[list[bytes]] = deque()
         self._stall: asyncio.TimerHandle | None = None
         self._scheduled: asyncio.Handle | None = None
         self._closed = False
+        # Clients of an earlier daemon need a moment to find the new sockets.
+        self._reconnected = self._loop.time() + (_RECONNECT_SECONDS if folder.exists() else 0)
         self.sockets = ClientSockets(folder, self.pump_soon)
+        self._unanswered = Unanswered(folder / "unanswered")
+
+    @property
+    def has_held(self) -> bool:
+        return any(self._held.values())
+
+    @property
+    def has_work(self) -> bool:
+        return self.has_held or any(
+            s is Stream.SHELL for s, _ in self._unanswered.requests.values()
+        )
+
+    async def clients_reconnected(self) -> None:
+        await asyncio.sleep(self._reconnected - self._loop.time())
 
     def attach(self, guest: Guest) -> None:
         self._guest, self._session = guest, guest.session
@@ -63,26 +83,40 @@ class Relay:
         held = self._held[Stream.CONTROL]
         self._held[Stream.CONTROL] = deque(m for m in held if m.type != "shutdown_request")
 
-    def notify(self, text: str) -> None:
-        """Show a line under the cell that is running."""
-        cells = (m.header for _, m in self._unanswered.values() if m.type == "execute_request")
-        self.publish("stream", {"name": "stderr", "text": text + "\n"}, next(cells, {}))
+    def notify(self, text: str, parent: dict[str, Any] | None = None) -> None:
+        """Show a line under a cell, by default the one that is running."""
+        owed = self._unanswered.requests.values()
+        cells = (request.header for _, request in owed if request.type == "execute_request")
+        self.publish("stream", {"name": "stderr", "text": text + "\n"}, parent or next(cells, {}))
 
-    def fail_unanswered(self, name: str, text: str) -> None:
+    def fail_sent(self, name: str, text: str) -> None:
         """End each request that the guest will never answer, so that no client waits for ever."""
-        for stream, request in self._unanswered.values():
-            self._refuse(stream, request, name, text)
-        self._unanswered.clear()
+        lost = self._unanswered.take_all()
+        if self._loop.time() < self._reconnected:
+            self._loop.call_at(self._reconnected, self._refuse_all, lost, name, text)
+        else:
+            self._refuse_all(lost, name, text)
+
+    def fail_held(self, name: str, text: str) -> None:
+        for stream, held in self._held.items():
+            self._refuse_all([(stream, m) for m in held if m.type.endswith("_request")], name, text)
+            held.clear()
 
     def forget_unanswered(self) -> None:
-        self._unanswered.clear()
+        self._unanswered.take_all()
 
-    def _refuse(self, stream: Stream, request: Message, name: str, text: str) -> None:
-        content = error_content(name, text)
-        if request.type == "execute_request":
-            self.publish("error", content, request.header)
-            content |= {"execution_count": None}
-        self._reply(stream, request, {"status": "error", **content})
+    def _refuse_all(self, requests: list[tuple[Stream, Message]], name: str, text: str) -> None:
+        for stream, request in [] if self._closed else requests:
+            content = error_content(name, text)
+            if request.type == "execute_request":
+                self.publish("error", content, request.header)
+                content |= {"execution_count": None}
+            self._reply(stream, request, {"status": "error", **content})
+
+    def answer(self, stream: Stream, request: Message, content: dict[str, Any]) -> None:
+        """Reply in the kernel's name."""
+        self.publish("status", {"execution_state": "busy"}, request.header)
+        self._reply(stream, request, content)
 
     def _reply(self, stream: Stream, request: Message, content: dict[str, Any]) -> None:
         kind = request.type.removesuffix("_request") + "_reply"
@@ -137,7 +171,8 @@ class Relay:
         while len(held) < _MOST_HELD and (parts := self.sockets.receive(_REQUESTS[stream])):
             if not (message := verified(self._key, parts)):
                 return True
-            held.append(message)
+            if not self._observer.client_said(stream, message):
+                held.append(message)
         while held and self._guest and self._guest.has_room(stream):
             self._to_guest(self._guest, stream, held.popleft())
             busy = True
@@ -149,13 +184,12 @@ class Relay:
             guest.send(stream, message)
         except MessageTooLargeError:
             if is_request:
-                self._refuse(stream, message, "MessageTooLarge", TOO_LARGE)
+                self._refuse_all([(stream, message)], "MessageTooLarge", TOO_LARGE)
             else:
                 self.notify(TOO_LARGE)
             return
         if is_request:
-            message.frames[3:] = [b"{}"]  # only its header is needed from here on
-            self._unanswered[message.id] = stream, message
+            self._unanswered.add(stream, message)
 
     def _from_guest(self, guest: Guest) -> bool:
         busy = False
@@ -177,14 +211,16 @@ class Relay:
         self._observer.kernel_said(message)
         if stream is Stream.IOPUB:
             self._publish(message)
-        elif message.route:
-            if stream is not Stream.STDIN:
-                self._unanswered.pop(message.parent_id, None)
+        # A rewound guest answers again what it answered before.
+        elif message.route and (
+            stream is Stream.STDIN or self._unanswered.remove(message.parent_id)
+        ):
             self.sockets.send(_REQUESTS[stream], signed(self._key, message))
 
-    def close(self) -> None:
+    def close(self, *, keep: bool = False) -> None:
         self._closed = True
         for handle in (self._stall, self._scheduled):
             if handle:
                 handle.cancel()
-        self.sockets.close()
+        self._unanswered.close()
+        self.sockets.close(keep=keep)

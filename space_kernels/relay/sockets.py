@@ -28,7 +28,9 @@ class ClientSockets:
         self.folder = folder
         self._loop = asyncio.get_running_loop()
         self._sockets: dict[str, zmq.Socket[bytes]] = {}
-        folder.mkdir(mode=0o700)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        for port in _PORTS.values():  # links to an earlier daemon's sockets
+            (folder / f"k-{port}").unlink(missing_ok=True)
         try:
             for name, kind in _KINDS.items():
                 socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
@@ -77,8 +79,9 @@ class ClientSockets:
         iopub.send_multipart(parts)
         iopub.xpub_nodrop = 1
 
-    def close(self) -> None:
+    def close(self, *, keep: bool = False) -> None:
         for socket in self._sockets.values():
             self._loop.remove_reader(socket.fileno())
             socket.close()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        if not keep:
+            shutil.rmtree(self.folder, ignore_errors=True)

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from space_kernels.vmm.memory_file import MemoryFile
 from space_kernels.vmm.process import Process
 
 LINUX, INITRAMFS = "vmlinux", "initramfs"
 READ_ONLY_DISKS = ("agent.disk", "root.disk")
 DISK, MEMORY, STATE = "disk", "memory", "state"
 API_SOCKET, LINK_SOCKET = "api.sock", "link.sock"
+CALL_SECONDS = 600
 
 # The guest has one tenant, who is root in it, so hardening it against itself would only cost time.
 # Huge pages would make each clone copy 2 MiB where it touched 4 KiB.
@@ -31,21 +33,63 @@ class Shape:
     memory: int
 
 
+@dataclass(frozen=True)
+class Setting:
+    """Where a VM runs."""
+
+    folder: Path
+    shape: Shape
+    inherit: tuple[int, ...] = ()  # descriptors that links in the folder lead to
+
+
+class Captured:
+    """Where a VMM leaves a snapshot for the daemon."""
+
+    def __init__(self) -> None:
+        self.memory, self.state = MemoryFile(), MemoryFile()
+        self.fds = (self.memory.fd, self.state.fd)
+
+    def close(self) -> None:
+        self.memory.close()
+        self.state.close()
+
+
 class Vm(Protocol):
     process: Process
+    captured: Captured
+    writes_diffs: bool
 
     async def dial(self) -> socket.socket:
         """A new byte pipe to the agent. Raises OSError, or hangs, while the guest is not ready."""
 
+    async def pause(self) -> None: ...
+
+    async def resume(self) -> None: ...
+
     async def save_template(self) -> None:
         """Stop a booted VM for good, leaving MEMORY and STATE in its folder."""
+
+    async def capture(self) -> None:
+        """The part of a snapshot that needs a paused VM."""
+
+    def complete_capture(self) -> bool:
+        """The rest, which blocks. True if the memory is a diff over the last stored capture."""
+
+    def capture_was_stored(self) -> None: ...
+
+    def start_new_chain(self) -> None:
+        """Make the next capture whole."""
+
+    def close(self) -> None:
+        """Free what is left once the process has ended."""
 
 
 class Vmm(Protocol):
     name: str
+    program: Path
     # Snapshots load only where all of these are the same.
     fingerprint: dict[str, str]
 
-    async def boot(self, folder: Path, shape: Shape) -> Vm: ...
+    async def boot(self, setting: Setting) -> Vm: ...
 
-    async def restore(self, folder: Path, shape: Shape) -> Vm: ...
+    async def restore(self, setting: Setting) -> Vm: ...

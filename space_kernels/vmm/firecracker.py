@@ -11,7 +11,8 @@ from space_kernels.link.endpoint import VSOCK_PORT
 from space_kernels.units import MIB
 from space_kernels.vmm import base, host
 from space_kernels.vmm import firecracker_versions as versions
-from space_kernels.vmm.base import Shape
+from space_kernels.vmm.base import Setting, Shape
+from space_kernels.vmm.memory_file import holes_are_exact
 from space_kernels.vmm.process import Process, connect
 
 BOOT_ARGUMENTS = f"{base.BOOT_ARGUMENTS} reboot=k SPACE_LINK=vsock"
@@ -46,8 +47,19 @@ def boot_requests(shape: Shape) -> dict[str, dict[str, Any]]:
 
 
 class FirecrackerVm:
-    def __init__(self, process: Process, version: versions.Version, shape: Shape) -> None:
-        self.process, self._version, self._shape = process, version, shape
+    def __init__(
+        self, program: Path, version: versions.Version, setting: Setting, *, console: bool
+    ) -> None:
+        self._version, self._shape = version, setting.shape
+        self.captured = base.Captured()
+        self.writes_diffs = (
+            versions.writes_sound_diffs(version, setting.shape.memory) and holes_are_exact()
+        )
+        self._chain_is_whole = True
+        self._holds_diff = True
+        command = [str(program), "--api-sock", base.API_SOCKET, "--level", "Error"]
+        fds = (*setting.inherit, *self.captured.fds)
+        self.process = Process(command, setting.folder, console=console, fds=fds)
 
     async def call(self, method: str, path: str, body: dict[str, Any]) -> None:
         api = await self.process.connect_when_listening(base.API_SOCKET)
@@ -57,7 +69,7 @@ class FirecrackerVm:
             writer.write(
                 f"{method} {path} HTTP/1.1\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
             )
-            head = await reader.readuntil(b"\r\n\r\n")
+            head = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), base.CALL_SECONDS)
             if not head.startswith(b"HTTP/1.1 204"):
                 length = re.search(rb"(?i)content-length: (\d+)", head)
                 fault = await reader.readexactly(int(length[1])) if length else head
@@ -77,8 +89,36 @@ class FirecrackerVm:
             raise
         return connection
 
-    async def save_template(self) -> None:
+    async def pause(self) -> None:
         await self.call("PATCH", "/vm", {"state": "Paused"})
+
+    async def resume(self) -> None:
+        await self.call("PATCH", "/vm", {"state": "Resumed"})
+
+    async def capture(self) -> None:
+        # A diff merges into a capture that the store did not take, so the chain has no gap.
+        diff, self._chain_is_whole = self.writes_diffs and self._chain_is_whole, False
+        self._holds_diff &= diff
+        state, memory = str(self.captured.state.path), str(self.captured.memory.path)
+        request = versions.create_request(self._version, state, memory, diff=diff)
+        await self.call("PUT", "/snapshot/create", request)
+        self._chain_is_whole = True
+
+    def complete_capture(self) -> bool:
+        return self._holds_diff
+
+    def capture_was_stored(self) -> None:
+        self.captured.memory.clear()
+        self._holds_diff = True
+
+    def start_new_chain(self) -> None:
+        self._chain_is_whole = False
+
+    def close(self) -> None:
+        self.captured.close()
+
+    async def save_template(self) -> None:
+        await self.pause()
         # A booted VM's first diff is whole, and has holes where a full snapshot would write zeros.
         diff = versions.writes_sound_diffs(self._version, self._shape.memory)
         request = versions.create_request(self._version, base.STATE, base.MEMORY, diff=diff)
@@ -96,19 +136,18 @@ class Firecracker:
             **host.hardware_fingerprint(),
         }
 
-    async def boot(self, folder: Path, shape: Shape) -> FirecrackerVm:
-        return await self._start(folder, shape, boot_requests(shape), console=True)
+    async def boot(self, setting: Setting) -> FirecrackerVm:
+        return await self._start(setting, boot_requests(setting.shape), console=True)
 
-    async def restore(self, folder: Path, shape: Shape) -> FirecrackerVm:
+    async def restore(self, setting: Setting) -> FirecrackerVm:
         requests = {"/snapshot/load": versions.load_request(self._version)}
-        return await self._start(folder, shape, requests, console=False)
+        return await self._start(setting, requests, console=False)
 
     async def _start(
-        self, folder: Path, shape: Shape, requests: dict[str, dict[str, Any]], *, console: bool
+        self, setting: Setting, requests: dict[str, dict[str, Any]], *, console: bool
     ) -> FirecrackerVm:
-        command = [str(self.program), "--api-sock", base.API_SOCKET, "--level", "Error"]
-        vm = FirecrackerVm(Process(command, folder, console=console), self._version, shape)
-        async with vm.process.starting("Firecracker"):
+        vm = FirecrackerVm(self.program, self._version, setting, console=console)
+        async with vm.process.starting("Firecracker", vm.close):
             for path, body in requests.items():
                 await vm.call("PUT", path, body)
         return vm

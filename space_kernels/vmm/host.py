@@ -3,10 +3,14 @@
 import functools
 import os
 import platform
+import re
 from pathlib import Path
 
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.units import format_size
+
+# The other flags are Linux's own labels, which come and go with its patches.
+_INSTRUCTIONS = re.compile("aes|amx|avx|bmi|f16c|fma|gfni|pku|rdseed|sha|ss+e|vaes|xsave")
 
 
 @functools.cache
@@ -18,7 +22,9 @@ def cpu() -> dict[str, str]:
 def hardware_fingerprint() -> dict[str, str]:
     return {
         "CPU model": cpu().get("model name", ""),
-        "CPU features": cpu().get("flags", ""),
+        "CPU features": " ".join(
+            sorted(filter(_INSTRUCTIONS.match, cpu().get("flags", "").split()))
+        ),
         "host kernel": ".".join(platform.release().split(".")[:2]),
     }
 

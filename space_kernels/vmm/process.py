@@ -7,7 +7,7 @@ import select
 import signal
 import socket
 import subprocess
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 
 from space_kernels.errors import SpaceKernelsError
@@ -52,7 +52,9 @@ async def connect(path: Path) -> socket.socket:
 
 
 class Process:
-    def __init__(self, command: Sequence[str | Path], folder: Path, *, console: bool) -> None:
+    def __init__(
+        self, command: Sequence[str | Path], folder: Path, *, console: bool, fds: Sequence[int] = ()
+    ) -> None:
         """Keep the `console` only of a VM that runs no user's code, which could flood it."""
         self.folder = folder
         with (folder / _LOG).open("ab") as log:
@@ -60,6 +62,7 @@ class Process:
                 command,
                 cwd=folder,
                 env={},
+                pass_fds=fds,
                 stdin=subprocess.DEVNULL,
                 stdout=log if console else subprocess.DEVNULL,
                 stderr=log,
@@ -83,7 +86,8 @@ class Process:
             raise
 
     def console_tail(self) -> str:
-        return file_tail(self.folder / _LOG)
+        # What follows a panic is a dump of registers, which would push the cause out of sight.
+        return file_tail(self.folder / _LOG, up_to=b"Kernel panic")
 
     async def connect_when_listening(self, name: str) -> socket.socket:
         while not self.exited.done():
@@ -97,13 +101,14 @@ class Process:
         await asyncio.shield(self.exited)
 
     @contextlib.asynccontextmanager
-    async def starting(self, name: str) -> AsyncIterator[None]:
+    async def starting(self, name: str, undo: Callable[[], None]) -> AsyncIterator[None]:
         """Whatever goes wrong in the block, the process does not survive it."""
         try:
             async with asyncio.timeout(_START_SECONDS):
                 yield
         except BaseException as error:
             await self.kill()
+            undo()
             if not isinstance(error, OSError | EOFError):
                 raise
             raise SpaceKernelsError(

@@ -6,8 +6,8 @@ import socket
 from pathlib import Path
 from typing import Any
 
-from space_kernels.vmm import base, host
-from space_kernels.vmm.base import Shape
+from space_kernels.vmm import base, host, private_pages
+from space_kernels.vmm.base import Setting, Shape
 from space_kernels.vmm.process import Process, connect
 
 # Emulation runs five-level paging and `rep movsb`, which erms and fsrm invite, very slowly.
@@ -55,8 +55,15 @@ def command_line(program: Path, shape: Shape, *, booting: bool) -> list[str]:
 
 
 class QemuVm:
-    def __init__(self, process: Process) -> None:
-        self.process = process
+    writes_diffs = False
+
+    def __init__(self, program: Path, setting: Setting, *, booting: bool) -> None:
+        self.captured = base.Captured()
+        self._mapped = (setting.folder / base.MEMORY).open("a+b" if booting else "rb")
+        self._written = b""
+        command = command_line(program, setting.shape, booting=booting)
+        fds = (*setting.inherit, *self.captured.fds)
+        self.process = Process(command, setting.folder, console=booting, fds=fds)
 
     async def call(self, *commands: tuple[str, dict[str, Any]]) -> None:
         monitor = await self.process.connect_when_listening(base.API_SOCKET)
@@ -64,20 +71,54 @@ class QemuVm:
         try:
             for name, arguments in (("qmp_capabilities", {}), *commands):
                 writer.write(json.dumps({"execute": name, "arguments": arguments}).encode())
-                while "return" not in (answer := json.loads(await reader.readuntil())):
-                    if "error" in answer:
-                        raise OSError(f"{name} gave {answer['error']['desc']}")
+                async with asyncio.timeout(base.CALL_SECONDS):
+                    while "return" not in (answer := json.loads(await reader.readuntil())):
+                        if "error" in answer:
+                            raise OSError(f"{name} gave {answer['error']['desc']}")
         finally:
             writer.close()
 
     async def dial(self) -> socket.socket:
         return await connect(self.process.folder / base.LINK_SOCKET)
 
-    async def save_template(self) -> None:
+    async def pause(self) -> None:
+        await self.call(("stop", {}))
+
+    async def resume(self) -> None:
+        await self.call(("cont", {}))
+
+    async def _save_devices(self, target: Path | str) -> None:
         # Despite its name, this command needs no Xen. It saves all but the RAM.
-        save = ("xen-save-devices-state", {"filename": base.STATE, "live": False})
-        await self.call(("stop", {}), save)
+        await self.call(("xen-save-devices-state", {"filename": str(target), "live": False}))
+
+    async def save_template(self) -> None:
+        await self.pause()
+        await self._save_devices(base.STATE)
         await self.process.kill()
+
+    async def capture(self) -> None:
+        await self._save_devices(self.captured.state.path)
+        self.captured.memory.clear()
+        source, target = self._mapped.fileno(), self.captured.memory.fd
+        self._written = await asyncio.to_thread(
+            private_pages.copy_written_pages, self.process.pid, source, target
+        )
+
+    def complete_capture(self) -> bool:
+        private_pages.copy_other_pages(
+            self._written, self._mapped.fileno(), self.captured.memory.fd
+        )
+        return False
+
+    def capture_was_stored(self) -> None:
+        self.captured.memory.clear()
+
+    def start_new_chain(self) -> None:
+        """Every capture is whole."""
+
+    def close(self) -> None:
+        self.captured.close()
+        self._mapped.close()
 
 
 class Qemu:
@@ -90,19 +131,18 @@ class Qemu:
             "CPU model": host.hardware_fingerprint()["CPU model"],  # sets the TSC's rate
         }
 
-    async def boot(self, folder: Path, shape: Shape) -> QemuVm:
-        return await self._start(folder, shape, booting=True)
+    async def boot(self, setting: Setting) -> QemuVm:
+        return await self._start(setting, booting=True)
 
-    async def restore(self, folder: Path, shape: Shape) -> QemuVm:
-        return await self._start(folder, shape, booting=False)
+    async def restore(self, setting: Setting) -> QemuVm:
+        return await self._start(setting, booting=False)
 
-    async def _start(self, folder: Path, shape: Shape, *, booting: bool) -> QemuVm:
-        command = command_line(self.program, shape, booting=booting)
-        vm = QemuVm(Process(command, folder, console=booting))
-        async with vm.process.starting("QEMU"):
+    async def _start(self, setting: Setting, *, booting: bool) -> QemuVm:
+        vm = QemuVm(self.program, setting, booting=booting)
+        async with vm.process.starting("QEMU", vm.close):
             if not booting:
                 with await vm.process.connect_when_listening(_INCOMING) as incoming:
-                    state = (folder / base.STATE).read_bytes()
+                    state = (setting.folder / base.STATE).read_bytes()
                     await asyncio.get_running_loop().sock_sendall(incoming, state)
             await vm.call()
         return vm

@@ -12,8 +12,15 @@ from tests.bench.measure import as_line
 from tests.support.cache import RESULTS
 from tests.support.host import running_host
 
-SUITES = ["latency", "files"]
-PROFILES = "[profiles.unpooled]\npool = 0\n"
+SUITES = ["latency", "files", "snapshots"]
+PROFILES = """
+[profiles.unpooled]
+pool = 0
+
+[profiles.by-hand]  # so that no snapshot begins in the middle of a measurement
+pool = 0
+checkpoint_every = "off"
+"""
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--lane", choices=["process", "qemu", "firecracker"], required=True)

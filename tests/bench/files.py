@@ -1,4 +1,4 @@
-"""The workspace beside the guest's own disk, both timed inside one guest with a cold guest cache."""
+"""The workspace beside the guest's own disk, both timed in one guest whose cache is cold."""
 
 import contextlib
 import functools
@@ -56,8 +56,7 @@ def peak_mib(pid):
 def rows(host, rounds):
     if host.lane == "process":  # which uses the real folder
         return
-    with contextlib.closing(Notebook("python")) as notebook:
-        host.client.call("prepare", profile="python")
+    with contextlib.closing(Notebook("by-hand")) as notebook:
         notebook.run(GUEST)
         before = peak_mib(host.daemon.pid)
         for function, work in WORK.items():

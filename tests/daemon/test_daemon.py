@@ -50,13 +50,13 @@ def test_a_new_daemon_clears_what_a_killed_one_left():
         vm = host.describe(notebook.id)["pid"]
         os.kill(host.daemon.pid, signal.SIGKILL)
         host.daemon.wait()
-        assert not notebook.manager.is_alive()
         assert psutil.pid_exists(vm)
 
         host.start_daemon()
 
         wait_for_exit(vm)
         assert host.leftovers() == []
+        assert not notebook.manager.is_alive()
         notebook.manager.restart_kernel(now=True)
         assert notebook.manager.is_alive()
 

@@ -6,6 +6,7 @@ import shutil
 import zipfile
 from pathlib import Path
 
+import cloudpickle
 import joblib
 import pytest
 import tqdm
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.vm
 @pytest.fixture(scope="module")
 def guest(host, tmp_path_factory):
     root = tmp_path_factory.mktemp("environment")
-    for package in (joblib, tqdm):
+    for package in (cloudpickle, joblib, tqdm):
         shutil.copytree(Path(package.__file__).parent, root / package.__name__)
     with contextlib.closing(Notebook("python", cwd=str(root))) as notebook:
         notebook.root = root
@@ -67,7 +68,7 @@ def test_an_interrupt_ends_a_shell_command(guest):
 
 
 def test_multiprocessing_and_joblib(guest):
-    setup = "import multiprocessing, joblib\nwith multiprocessing.Pool(2) as p: forked = p.map(abs, [-1, -2])"
+    setup = "import multiprocessing, joblib\nforked = multiprocessing.Pool(2).map(abs, [-1, -2])"
 
     parallel = "joblib.Parallel(2)(joblib.delayed(abs)(-n) for n in range(3))"
     assert guest.value(f"(forked, {parallel})", setup) == ([1, 2], [0, 1, 2])

@@ -36,7 +36,10 @@ def guest(shared, request):
 
 
 def errno_of(notebook, statement):
-    setup = f"import errno\ntry: {statement}; name = None\nexcept OSError as e: name = errno.errorcode[e.errno]"
+    setup = (
+        f"import errno\ntry: {statement}; name = None\n"
+        "except OSError as error: name = errno.errorcode[error.errno]"
+    )
     return notebook.value("name", setup)
 
 

@@ -39,6 +39,9 @@ class Rig:
     def receive(self, stream):
         return self.outgoing[stream].popleft() if self.outgoing[stream] else None
 
+    def client_said(self, stream, message):
+        return False
+
     def kernel_said(self, message):
         pass
 

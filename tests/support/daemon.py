@@ -1,27 +1,41 @@
-"""The daemon under test: the product's own, plus a call that cuts a link, plus the process lane."""
+"""The daemon under test: the product's own, with calls that cause faults, and the process lane."""
 
+import errno
+import itertools
 import os
+import signal
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 from space_kernels.config import Profile
 from space_kernels.daemon import api
 from space_kernels.daemon.main import run_daemon
+from space_kernels.daemon.records import Records
 from space_kernels.daemon.sandbox import Sandbox
 from space_kernels.daemon.startup import Startup
 from space_kernels.images.library import GuestKernel
 from space_kernels.paths import Paths
+from space_kernels.snapshots.catalog import Catalog
+from space_kernels.snapshots.store import Store
 from space_kernels.vmm.base import LINK_SOCKET
+from space_kernels.vmm.host import cpu
 from space_kernels.vmm.process import Process, connect
 
 AGENT = Path(__file__).with_name("plain_agent.py")
+FAULTS = SimpleNamespace(full=False, steps_left=itertools.repeat(-1))
+# The store's own tests cut in between its single files.
+STEPS = [(Catalog, "commit"), (Records, "put"), (Store, "collect"), (Records, "delete_if_ended")]
 
 
 @dataclass
 class PlainVm:
     process: Process
+
+    def close(self):
+        pass
 
     async def dial(self):
         return await connect(self.process.folder / LINK_SOCKET)
@@ -31,7 +45,7 @@ class PlainVm:
 class PlainTemplate:
     paths: Paths
     profile: Profile
-    vmm_name = "process"
+    vmm = SimpleNamespace(name="process", fingerprint={})
     warning = None
     kernel = GuestKernel(
         (sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"),
@@ -71,13 +85,45 @@ class PlainTemplates:
 
 
 async def cut_link(self, kernel):
-    sandbox = self._service.find(kernel)._sandbox
+    sandbox = self._service.find(kernel).body.sandbox
     await sandbox.connection.established.wait()
     sandbox.connection.cut()
 
 
+async def full_next(self, kernel):
+    self._service.find(kernel).body.sandbox.vm.start_new_chain()
+
+
+async def rename_cpu(self, name):
+    real, cpu()["model name"] = cpu()["model name"], name
+    return real
+
+
+async def fill_disk(self, full):
+    FAULTS.full = full
+
+
+async def die_at(self, step):
+    """The daemon will kill itself just before its `step`th lasting change from now."""
+    FAULTS.steps_left = itertools.count(step, -1)
+
+
+def with_faults(function):
+    def wrapper(*arguments, **options):
+        if next(FAULTS.steps_left) == 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if FAULTS.full and function.__name__ == "commit":
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return function(*arguments, **options)
+
+    return wrapper
+
+
 if __name__ == "__main__":
-    api.Call._call_cut_link = cut_link
+    for call in (cut_link, full_next, rename_cpu, fill_disk, die_at):
+        setattr(api.Call, f"_call_{call.__name__}", call)
+    for owner, name in STEPS:
+        setattr(owner, name, with_faults(getattr(owner, name)))
     paths = Paths.from_environment()
     templates = PlainTemplates(paths) if sys.argv[1] == "process" else None
     run_daemon(paths, templates, ready=lambda: print("ready", flush=True))

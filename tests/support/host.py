@@ -22,10 +22,12 @@ SMALL = 'vcpus = 1\nmemory = "384 MB"\ndisk = "128m"\npreload = []\nenv = { MODE
 PROFILES = f"""
 [profiles.python]
 pool = 1
+checkpoint_every = "off"
 
 [profiles.small]
 {SMALL}
 pool = 0
+checkpoint_every = "off"
 pass_env = ["WANTED", "TZ"]
 """
 
@@ -51,7 +53,10 @@ class Host:
 
     def configure(self, profiles=PROFILES):
         vmm = "auto" if self.lane == "process" else self.lane
-        self.paths.config_file.write_text(f'vmm = "{vmm}"\n{profiles}')
+        # The data folder outlives the run, and the key does not.
+        header = f'vmm = "{vmm}"\nsnapshots.store = "store"\n'
+        self.paths.config_file.write_text(header + profiles)
+        self._profiles = profiles
         specs = {
             name: kernelspecs.kernelspec(profile, "python", emulated=False)
             for name, profile in load_config(self.paths.config_file).profiles.items()
@@ -62,7 +67,7 @@ class Host:
     @contextlib.contextmanager
     def also(self, profiles):
         """More profiles, for the length of a block."""
-        before = self.paths.config_file.read_text().partition("\n")[2]
+        before = self._profiles
         try:
             self.configure(before + profiles)
             yield
@@ -78,6 +83,14 @@ class Host:
         finally:
             os.environ.clear()
             os.environ.update(before)
+
+    @contextlib.contextmanager
+    def pretending(self, cpu):
+        real = self.client.call("rename_cpu", name=cpu)
+        try:
+            yield
+        finally:
+            self.client.call("rename_cpu", name=real)
 
     def start_daemon(self):
         self.paths.state.mkdir(exist_ok=True)
@@ -98,6 +111,8 @@ class Host:
             self.daemon.wait()
 
     def close(self):
+        for kernel in self.client.call("list") if self.client.is_running() else ():
+            self.client.call("stop", kernel=kernel["id"])
         self.stop_daemon()
         shutil.rmtree(self.home)
 
@@ -112,6 +127,12 @@ class Host:
         done = self.cli(*arguments, "--json")
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
+
+    def do(self, call, notebook, **arguments):
+        return self.client.call(call, kernel=notebook.id, **arguments)
+
+    def state(self, notebook):
+        return self.describe(notebook.id)["state"]
 
     def describe(self, kernel_id):
         return next(each for each in self.client.call("list") if each["id"] == kernel_id)

@@ -1,7 +1,10 @@
 """A kernel and a stock client, driven the way a notebook drives them."""
 
 import ast
+import contextlib
+import json
 from dataclasses import dataclass
+from pathlib import Path
 
 from jupyter_client import BlockingKernelClient, KernelManager
 
@@ -50,6 +53,10 @@ class Frontend:
         while text not in self.next_output()["content"].get("text", ""):
             pass
 
+    def wait_for(self, kind):
+        while self.next_output()["msg_type"] != kind:
+            pass
+
     def finish(self, request_id):
         messages = []
         while not messages or messages[-1]["content"].get("execution_state") != "idle":
@@ -93,3 +100,14 @@ class Notebook(Frontend):
         super().close()
         if self.manager.has_kernel:
             self.manager.shutdown_kernel(now=True)
+
+
+@contextlib.contextmanager
+def attach(host, kernel_id):
+    """A client for a kernel that has no manager. The kernel is stopped afterwards."""
+    file = Path(host.client.call("connect", kernel=kernel_id))
+    try:
+        with contextlib.closing(Frontend(json.loads(file.read_text()))) as frontend:
+            yield frontend
+    finally:
+        host.client.call("stop", kernel=kernel_id)

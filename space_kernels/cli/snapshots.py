@@ -1,0 +1,107 @@
+"""Commands that freeze, store and rewind kernels. SNAPSHOT is an id, or a name."""
+
+import os
+from datetime import datetime
+from pathlib import Path
+
+import click
+
+from space_kernels.cli.terminal import json_option, say, say_json, say_table
+from space_kernels.client import Client
+from space_kernels.units import format_size
+
+_kernel = click.argument("kernel")
+
+
+@click.command()
+@_kernel
+def pause(kernel: str) -> None:
+    """Freeze a kernel's VM. It keeps its RAM."""
+    Client().call("pause", kernel=kernel)
+
+
+@click.command()
+@_kernel
+def suspend(kernel: str) -> None:
+    """Store a kernel, and free its process and RAM."""
+    Client().call("suspend", kernel=kernel)
+
+
+@click.command()
+@_kernel
+def resume(kernel: str) -> None:
+    """Wake a paused or suspended kernel. Its next cell does so too."""
+    Client().call("resume", kernel=kernel)
+
+
+@click.command()
+@_kernel
+@click.option("--name", help="A named snapshot is not thinned, and outlives the kernel.")
+def checkpoint(kernel: str, name: str | None) -> None:
+    """Take a snapshot now, and print its id."""
+    say(Client().call("checkpoint", kernel=kernel, name=name)["id"])
+
+
+@click.command()
+@click.argument("kernel", required=False)
+@json_option
+def snapshots(kernel: str | None, as_json: bool) -> None:
+    """List the snapshots, oldest first."""
+    found = Client().call("snapshots", kernel=kernel)
+    if as_json:
+        say_json(found)
+        return
+    rows = [
+        (
+            s["id"],
+            s["kernel"],
+            f"{datetime.fromtimestamp(s['created']):%F %T}",
+            format_size(s["stored"]),
+            s["name"] or "",
+        )
+        for s in found
+    ]
+    say_table([("ID", "KERNEL", "TAKEN", "ADDED", "NAME"), *rows])
+
+
+@click.command()
+@_kernel
+@click.argument("snapshot")
+def rollback(kernel: str, snapshot: str) -> None:
+    """Return a kernel to one of its snapshots. The present is saved first."""
+    undo = Client().call("rollback", kernel=kernel, snapshot=snapshot)
+    say(f"To undo this, roll back to {undo}.", err=True)
+
+
+@click.command()
+@_kernel
+@click.option("--snapshot", help="Fork this snapshot, even of a kernel that has ended.")
+@click.option("--count", type=click.IntRange(1, 64), default=1, help="How many forks to make.")
+def fork(kernel: str, snapshot: str | None, count: int) -> None:
+    """Make an independent kernel from another, and print its id. It runs until `stop`."""
+    say("\n".join(Client().call("fork", kernel=kernel, snapshot=snapshot, count=count)))
+
+
+@click.command("export-disk")
+@click.argument("snapshot")
+@click.argument("file", type=click.Path(path_type=Path))
+def export_disk(snapshot: str, file: Path) -> None:
+    """Write a snapshot's disk to a new FILE, as an unencrypted ext4 image."""
+    Client().call("export_disk", snapshot=snapshot, file=os.path.abspath(file))
+
+
+@click.group()
+def key() -> None:
+    """The key that protects snapshots."""
+
+
+@key.command()
+@click.option("--to", metavar="KEY", help="Move to another key: file:, command: or vault:.")
+def rotate(to: str | None) -> None:
+    """Wrap the data key under a new key. No snapshot is rewritten."""
+    Client().call("rotate_key", to=to)
+    if to:
+        say(f'Now set key = "{to}" under [snapshots] in config.toml.')
+
+
+COMMANDS = [pause, suspend, resume, checkpoint, snapshots, rollback, fork, export_disk, key]

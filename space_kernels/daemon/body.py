@@ -1,0 +1,179 @@
+"""A kernel's VM through its life: made, restarted, frozen, stored and brought back.
+
+Only one of these methods may run at a time. `Kernel` sees to that, and decides which.
+"""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import time
+from collections.abc import Awaitable, Callable, Mapping
+
+from space_kernels.daemon import saving
+from space_kernels.daemon.archive import Archive
+from space_kernels.daemon.sandbox import Sandbox
+from space_kernels.daemon.saving import Capture, Unpacked
+from space_kernels.daemon.sharing import FileService
+from space_kernels.daemon.startup import HOME, Startup, guest_key, passed_environment
+from space_kernels.daemon.stored import Record
+from space_kernels.daemon.templates import Template
+from space_kernels.errors import SpaceKernelsError
+from space_kernels.snapshots.store import Summary
+
+NewSandbox = Callable[[], Awaitable[tuple[Sandbox, Template]]]
+_KILL_SECONDS = 60
+_FLUSH_SECONDS = 30
+log = logging.getLogger(__name__)
+
+
+class Body:
+    def __init__(self, record: Record, archive: Archive) -> None:
+        self.record, self._archive = record, archive
+        self.sandbox: Sandbox | None = None
+        self.template: Template | None = None  # while the VM is the clone that it began as
+        self.on_record = record.snapshot is not None
+        self.frozen_for = 0.0  # the last freeze, in seconds
+        self._frozen_at: float | None = None
+        self._captured: Capture | None = None
+
+    @property
+    def live(self) -> Sandbox:
+        if not self.sandbox or self.sandbox.failure:
+            raise SpaceKernelsError("The kernel's VM is gone.", "Restart the kernel.")
+        return self.sandbox
+
+    def _startup(self, sandbox: Sandbox) -> Startup:
+        return Startup(sandbox, self.record.blueprint.kernel, self.record.blueprint.profile)
+
+    def _serve_files(self, sandbox: Sandbox) -> None:
+        if share := self.record.blueprint.share:
+            sandbox.files = FileService(share.open(), sandbox.connection)
+
+    async def adopt_clone(self, sandbox: Sandbox, template: Template) -> None:
+        self.sandbox, self.template = sandbox, template
+        self._serve_files(sandbox)
+        if share := self.record.blueprint.share:
+            await sandbox.order("share", path=share.root)
+
+    async def replace_process(self) -> bool:
+        """False if the VM is past that, in which case it is gone."""
+        if not (sandbox := self.sandbox):
+            return False
+        sandbox.owner = None
+        try:
+            sandbox.post("signal", number=signal.SIGKILL)
+            await sandbox.until(lambda: not sandbox.has_process or None, _KILL_SECONDS)
+            if sandbox.failure:
+                raise sandbox.failure
+        except SpaceKernelsError as error:
+            log.warning("Kernel %s gets a new VM: %s", self.record.id, error.cause)
+            await self.discard()
+            return False
+        await self._startup(sandbox).start()
+        await self._startup(sandbox).individualise()
+        return True
+
+    async def claim(self, cwd: str, client_env: Mapping[str, str]) -> None:
+        blueprint, sandbox = self.record.blueprint, self.live
+        cwd = blueprint.share.cwd(cwd) if blueprint.share else HOME
+        await self._startup(sandbox).claim(cwd, passed_environment(blueprint.profile, client_env))
+        self.record.session = sandbox.session
+        blueprint.kernel_info.update(sandbox.kernel_info)
+
+    async def prepare_to_save(self) -> None:
+        """The slow parts of a snapshot that need no frozen VM."""
+        sandbox = self.live
+        await asyncio.to_thread(self._pin, sandbox)
+        if self._frozen_at is None:
+            # Not needed to resume, but it makes the disk whole on its own, for export.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(sandbox.order("flush"), _FLUSH_SECONDS)
+
+    def _pin(self, sandbox: Sandbox) -> None:
+        self._archive.store(writing=True)
+        if template := self.template:
+            self._put_on_record()  # first, so that no pin is ever without a record
+            self._archive.pins.pin(template.folder, template.vmm)
+            if not sandbox.parent and sandbox.vm.writes_diffs:
+                sandbox.parent = self._archive.base_of(template.folder)
+
+    def _put_on_record(self) -> None:
+        self._archive.records.put(self.record)
+        self.on_record = True
+
+    async def freeze(self) -> None:
+        self._frozen_at = time.monotonic()
+        self.live.connection.close()  # a snapshot resets vsock without telling this end
+        await self.live.vm.pause()
+
+    async def thaw(self) -> None:
+        if (frozen_at := self._frozen_at) is not None:
+            await self.live.vm.resume()
+            self._frozen_at, self.frozen_for = None, time.monotonic() - frozen_at
+            self.live.connection.open(self.live.vm.dial)
+
+    async def set_clock(self) -> None:
+        await self.live.order("nothing", set_clock=True)
+
+    async def capture(self, *, busy: bool, last: bool) -> None:
+        self._captured = await saving.capture(
+            self.live, self.record.blueprint, busy=busy, last=last
+        )
+
+    async def store(self, name: str | None) -> Summary:
+        summary = await asyncio.to_thread(self._store, name)
+        self._archive.saved(summary, self._archive.config().snapshots.quota)
+        return summary
+
+    def _store(self, name: str | None) -> Summary:
+        record, store = self.record, self._archive.store(writing=True)
+        captured, self._captured = self._captured, None
+        if not (captured and self.sandbox):
+            assert record.snapshot
+            return saving.copy_snapshot(store, record.snapshot, record.id, name, record.saved)
+        summary = saving.save(store, self.sandbox, captured, record.id, name)
+        record.snapshot, record.saved = summary.id, summary.created
+        record.exact = bool(captured.moment.epoch)
+        try:
+            self._put_on_record()
+        except SpaceKernelsError:
+            record.exact = False  # the VM will run on
+            raise
+        return summary
+
+    async def discard(self) -> None:
+        sandbox, self.sandbox, self.template, self._frozen_at = self.sandbox, None, None, None
+        if sandbox:
+            await sandbox.destroy()
+
+    async def unpack(self, snapshot: str) -> Unpacked:
+        return await asyncio.to_thread(Unpacked, self._archive, snapshot)
+
+    async def restore(
+        self, source: Unpacked, saved: float, *, exact: bool, fork: bool = False
+    ) -> None:
+        """Replace the VM, if there is one. It is lost only once the new one answers."""
+        record = self.record
+        if source.moment.blueprint.template != record.blueprint.template:
+            raise SpaceKernelsError(
+                "That snapshot is of an earlier kernel with this id.", "Fork it instead."
+            )
+        sandbox = await source.start(exact=exact)
+        try:
+            sandbox.session, sandbox.key = record.session, guest_key(record.blueprint.kernel)
+            sandbox.has_process = sandbox.keeps_messages = True
+            self._serve_files(sandbox)
+            await sandbox.order("nothing", set_clock=True)
+            if fork:
+                await self._startup(sandbox).individualise()
+                record.session = sandbox.session
+            record.snapshot, record.saved, record.exact = source.snapshot, saved, False
+            await asyncio.to_thread(self._put_on_record)
+        except BaseException:
+            await sandbox.destroy()
+            raise
+        await self.discard()
+        self.sandbox = sandbox
+        if source.moment.busy and not exact:
+            sandbox.await_rewound_cell()

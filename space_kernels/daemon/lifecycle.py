@@ -1,0 +1,40 @@
+"""Every way a kernel's state can change, as one table."""
+
+import enum
+
+
+class State(enum.StrEnum):
+    RUNNING = "running"
+    PAUSED = "paused"  # frozen, in RAM
+    SUSPENDED = "suspended"  # in the store, with no process
+
+
+Event = enum.Enum("Event", "PAUSE SUSPEND IDLE RESUME CHECKPOINT")
+Step = enum.Enum("Step", "HOLD_CLIENTS FREEZE CAPTURE THAW STORE DISCARD RESTORE SERVE_CLIENTS")
+
+_SUSPEND = (Step.CAPTURE, Step.STORE, Step.DISCARD)
+_WAKE = (Step.THAW, Step.SERVE_CLIENTS)
+
+# The state changes only once every step has worked. After a failure the kernel is put back as it
+# was: its memory may be the only copy of the user's work. A pair that is not here changes nothing.
+TRANSITIONS: dict[tuple[State, Event], tuple[tuple[Step, ...], State]] = {
+    (State.RUNNING, Event.PAUSE): ((Step.HOLD_CLIENTS, Step.FREEZE), State.PAUSED),
+    (State.RUNNING, Event.SUSPEND): ((Step.HOLD_CLIENTS, Step.FREEZE, *_SUSPEND), State.SUSPENDED),
+    (State.RUNNING, Event.IDLE): ((Step.HOLD_CLIENTS, Step.FREEZE, *_SUSPEND), State.SUSPENDED),
+    (State.RUNNING, Event.CHECKPOINT): (
+        (Step.FREEZE, Step.CAPTURE, Step.THAW, Step.STORE),
+        State.RUNNING,
+    ),
+    (State.PAUSED, Event.RESUME): (_WAKE, State.RUNNING),
+    (State.PAUSED, Event.SUSPEND): (_SUSPEND, State.SUSPENDED),
+    (State.PAUSED, Event.IDLE): (_SUSPEND, State.SUSPENDED),
+    (State.PAUSED, Event.CHECKPOINT): ((Step.CAPTURE, Step.STORE), State.PAUSED),
+    (State.SUSPENDED, Event.RESUME): ((Step.RESTORE, Step.SERVE_CLIENTS), State.RUNNING),
+    (State.SUSPENDED, Event.CHECKPOINT): ((Step.STORE,), State.SUSPENDED),
+}
+
+
+def plan(state: State, event: Event, *, busy: bool) -> tuple[tuple[Step, ...], State]:
+    if event is Event.IDLE and busy:
+        return (), state
+    return TRANSITIONS.get((state, event), ((), state))

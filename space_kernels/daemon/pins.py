@@ -1,0 +1,80 @@
+"""Keeps the read-only disks and the Firecracker that a kernel's snapshots need.
+
+The disks are hard links in a folder for each template, so they cost nothing until the image goes.
+"""
+
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from space_kernels import files
+from space_kernels.config import Config
+from space_kernels.daemon.stored import Blueprint
+from space_kernels.errors import SpaceKernelsError
+from space_kernels.paths import Paths, private_folder
+from space_kernels.vmm import base, host
+from space_kernels.vmm.choice import open_firecracker, open_qemu
+
+_PROGRAM = "firecracker"
+_KEPT = "The snapshot is kept, and `space-kernels export-disk` gives the guest's files."
+
+
+def check_compatible(saved: dict[str, str], here: dict[str, str]) -> None:
+    for name, then in saved.items():
+        if (now := here.get(name)) != then:
+            raise SpaceKernelsError(
+                f"The snapshot was taken with the {name} {then!r}, and this host has {now!r}.",
+                f"Resume it on a host like the first. {_KEPT}",
+            )
+
+
+class Pins:
+    def __init__(self, paths: Paths) -> None:
+        self._root = paths.pinned
+        self._lock = threading.Lock()
+
+    def folder(self, blueprint: Blueprint) -> Path:
+        return self._root / blueprint.template
+
+    def pin(self, template: Path, vmm: base.Vmm) -> None:
+        """Call this only once a record names the template, or a sweep may undo it."""
+        with self._lock:
+            if (self._root / template.name).exists():
+                return
+            draft = Path(tempfile.mkdtemp(dir=private_folder(self._root), prefix="draft-"))
+            for name in base.READ_ONLY_DISKS:
+                files.link_or_copy(template / name, draft / name)
+            if vmm.name == _PROGRAM:
+                # A copy, since a new release may be written over the old one in place.
+                shutil.copy(vmm.program, draft / _PROGRAM)
+            files.publish_folder(draft, self._root / template.name)
+
+    def sweep(self, needed: Callable[[], Collection[str]]) -> None:
+        with self._lock:
+            kept = needed()
+            for folder in self._root.glob("*"):
+                if folder.name not in kept:
+                    files.remove_folder(folder)
+
+    def vmm_for(self, blueprint: Blueprint, config: Config) -> base.Vmm:
+        if config.vmm not in ("auto", blueprint.vmm):
+            raise SpaceKernelsError(
+                f"The snapshot was taken on {blueprint.vmm}, and config.toml asks for {config.vmm}.",
+                f'Set vmm = "auto" to resume it. {_KEPT}',
+            )
+        if not self.folder(blueprint).exists():
+            raise SpaceKernelsError(
+                f"The image that the snapshot runs on is gone from {self.folder(blueprint)}.",
+                f"Put that folder back. {_KEPT}",
+            )
+        vmm: base.Vmm
+        if blueprint.vmm != _PROGRAM:
+            vmm = open_qemu()
+        elif obstacle := host.kvm_obstacle():
+            raise SpaceKernelsError(obstacle.cause, f"{obstacle.fix} {_KEPT}")
+        else:
+            vmm = open_firecracker(self.folder(blueprint) / _PROGRAM)[0]
+        check_compatible(blueprint.fingerprint, vmm.fingerprint)
+        return vmm

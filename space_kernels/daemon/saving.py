@@ -1,0 +1,165 @@
+"""Turns a frozen VM into a snapshot, and a snapshot into a VM."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from space_kernels import files
+from space_kernels.daemon import stored
+from space_kernels.daemon.archive import Archive
+from space_kernels.daemon.sandbox import Sandbox
+from space_kernels.daemon.stored import Blueprint, Moment, StreamState
+from space_kernels.link.endpoint import HostEndpoint
+from space_kernels.snapshots.store import (
+    Changes,
+    NoSuchSnapshot,
+    Source,
+    Store,
+    Summary,
+    Unchanged,
+    Whole,
+)
+from space_kernels.vmm import base, host
+from space_kernels.vmm.base import DISK, MEMORY, STATE
+from space_kernels.vmm.memory_file import MemoryFile
+
+_DISK_COPY = "disk.copy"
+
+
+@dataclass(frozen=True)
+class Capture:
+    moment: Moment
+    taken: float
+    disk: Path | None  # None: as in the parent
+
+
+def _mark_saved(disk: Path) -> None:
+    os.utime(disk, (0, 0))  # any later write moves the time, however coarse the clock
+
+
+async def capture(sandbox: Sandbox, blueprint: Blueprint, *, busy: bool, last: bool) -> Capture:
+    """The VM must be frozen. After the `last` capture it will not run again."""
+    taken, folder = time.time(), sandbox.vm.process.folder
+    await sandbox.vm.capture()
+    disk: Path | None = folder / DISK
+    if sandbox.disk_in_parent and (folder / DISK).stat().st_mtime_ns == 0:
+        disk = None
+    elif not last:
+        disk = folder / _DISK_COPY
+        await asyncio.to_thread(files.copy_sparse, folder / DISK, disk)
+    sandbox.disk_in_parent = False  # until the store has it
+    _mark_saved(folder / DISK)
+    if not last:
+        return Capture(Moment(blueprint, busy), taken, disk)
+    if sandbox.files:
+        await sandbox.files.drain()
+    link = sandbox.connection.endpoint
+    streams = [
+        StreamState(
+            out.acknowledged, bytes(out.backlog), in_.acknowledged, in_.received, bytes(in_.inbox)
+        )
+        for out, in_ in zip(link.senders, link.receivers, strict=True)
+    ]
+    return Capture(Moment(blueprint, busy, link.epoch, streams), taken, disk)
+
+
+def save(
+    store: Store, sandbox: Sandbox, captured: Capture, kernel: str, name: str | None
+) -> Summary:
+    vm = sandbox.vm
+    try:
+        is_diff = vm.complete_capture()
+        sources: dict[str, Source] = {
+            STATE: Whole(vm.captured.state.path),
+            MEMORY: (Changes if is_diff else Whole)(vm.captured.memory.path),
+            DISK: Whole(captured.disk) if captured.disk else Unchanged(),
+        }
+        summary = store.save(
+            kernel=kernel,
+            name=name,
+            meta=stored.encode(captured.moment),
+            files=sources,
+            parent=sandbox.parent,
+            created=captured.taken,
+        )
+    except NoSuchSnapshot:  # the parent is gone, as when the config names a new store
+        vm.start_new_chain()
+        sandbox.parent = None
+        raise
+    finally:
+        (vm.process.folder / _DISK_COPY).unlink(missing_ok=True)
+    sandbox.parent, sandbox.disk_in_parent = summary.id, True
+    vm.capture_was_stored()
+    return summary
+
+
+def copy_snapshot(
+    store: Store, snapshot: str, kernel: str, name: str | None, created: float
+) -> Summary:
+    sources: dict[str, Source] = dict.fromkeys((STATE, MEMORY, DISK), Unchanged())
+    meta = store.meta(snapshot)
+    return store.save(
+        kernel=kernel, name=name, meta=meta, files=sources, parent=snapshot, created=created
+    )
+
+
+def _endpoint(moment: Moment) -> HostEndpoint:
+    link = HostEndpoint()
+    link.epoch = moment.epoch
+    for state, out, in_ in zip(moment.streams, link.senders, link.receivers, strict=True):
+        out.acknowledged = out.sent = state.acknowledged
+        out.backlog += state.backlog
+        in_.acknowledged, in_.received = state.granted, state.received
+        in_.inbox += state.inbox
+    return link
+
+
+class Unpacked:
+    """A snapshot's memory and devices, decrypted into RAM. Its VMs share the pages."""
+
+    def __init__(self, archive: Archive, snapshot: str) -> None:
+        self._archive, self._store, self.snapshot = archive, archive.store(), snapshot
+        self.moment = stored.decode(self._store.meta(snapshot), Moment)
+        profile = self.moment.blueprint.profile
+        self.vmm = archive.pins.vmm_for(self.moment.blueprint, archive.config())
+        self._pins = archive.pins.folder(self.moment.blueprint)
+        host.require_memory(profile.memory, host.available_memory(), profile.name)
+        self._files = {MEMORY: MemoryFile(), STATE: MemoryFile()}
+        try:
+            for name, file in self._files.items():
+                self._store.restore(snapshot, name, file.path)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        for file in self._files.values():
+            file.close()
+
+    async def start(self, *, exact: bool) -> Sandbox:
+        """With `exact`, the link carries on from the snapshot. Otherwise it starts a new epoch."""
+        folder = Path(tempfile.mkdtemp(dir=self._archive.paths.vms, prefix=""))
+        profile = self.moment.blueprint.profile
+        with contextlib.ExitStack() as undo:
+            undo.callback(shutil.rmtree, folder)
+            for name in base.READ_ONLY_DISKS:
+                (folder / name).symlink_to(self._pins / name)
+            for name, file in self._files.items():
+                (folder / name).symlink_to(file.path)
+            await asyncio.to_thread(self._store.restore, self.snapshot, DISK, folder / DISK)
+            _mark_saved(folder / DISK)
+            setting = base.Setting(
+                folder,
+                base.Shape(profile.vcpus, profile.memory),
+                tuple(f.fd for f in self._files.values()),
+            )
+            vm = await self.vmm.restore(setting)
+            undo.pop_all()
+        sandbox = Sandbox(vm, _endpoint(self.moment) if exact and self.moment.epoch else None)
+        sandbox.parent, sandbox.disk_in_parent = self.snapshot, True
+        return sandbox

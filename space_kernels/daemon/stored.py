@@ -1,0 +1,76 @@
+"""What the daemon writes down about kernels. Later releases must read all of it.
+
+A field may be added with a default. Any other change needs a new FORMAT, and a reader for this one.
+"""
+
+from typing import Any, TypeVar
+
+import msgspec
+
+from space_kernels.config import Profile
+from space_kernels.daemon.sharing import Share
+from space_kernels.errors import SpaceKernelsError
+from space_kernels.images.library import GuestKernel
+
+FORMAT = 1
+T = TypeVar("T")
+
+
+class Blueprint(msgspec.Struct, frozen=True):
+    """What a kernel's VM was made from. The config may since have changed."""
+
+    profile: Profile
+    kernel: GuestKernel
+    share: Share | None
+    vmm: str
+    fingerprint: dict[str, str]
+    kernel_info: dict[str, Any]
+    template: str  # names the folder that pins its disks and its Firecracker
+
+
+class StreamState(msgspec.Struct, frozen=True, array_like=True):
+    acknowledged: int
+    backlog: bytes
+    granted: int
+    received: int
+    inbox: bytes
+
+
+class Moment(msgspec.Struct, frozen=True):
+    """Goes into the store with each snapshot."""
+
+    blueprint: Blueprint
+    busy: bool
+    # The host's end of the link, for a snapshot after which the guest did not run on.
+    epoch: bytes = b""
+    streams: list[StreamState] = []
+
+
+class Record(msgspec.Struct):
+    """A kernel, for the next daemon."""
+
+    id: str
+    key: str
+    folder: str  # of its sockets
+    created: float
+    blueprint: Blueprint
+    session: str = ""
+    snapshot: str | None = None  # where it comes back from
+    saved: float = 0.0  # when that was taken
+    exact: bool = False  # nothing has happened since
+    lasting: bool = False  # it needs no client
+    ended: bool = False  # only its named snapshots remain
+
+
+def encode(value: Moment | Record) -> bytes:
+    return msgspec.msgpack.encode((FORMAT, value))
+
+
+def decode(data: bytes, kind: type[T]) -> T:
+    version, body = msgspec.msgpack.decode(data, type=tuple[int, msgspec.Raw])
+    if version != FORMAT:
+        raise SpaceKernelsError(
+            f"A kernel was stored in format {version}, and this release reads format {FORMAT}.",
+            "Upgrade space-kernels.",
+        )
+    return msgspec.msgpack.decode(body, type=kind)
