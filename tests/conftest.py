@@ -5,6 +5,7 @@ import contextlib
 import pytest
 from hypothesis import settings
 
+from space_kernels.text import file_tail
 from tests.support.host import running_host
 from tests.support.notebook import Notebook
 
@@ -52,3 +53,11 @@ def start(host, tmp_path):
 @pytest.fixture
 def notebook(start):
     return start()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed and (host := item.funcargs.get("host")):
+        report.sections.append(("the daemon's log", file_tail(host.paths.log)))
+    return report

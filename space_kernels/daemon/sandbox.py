@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import logging
 import shutil
 import time
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from space_kernels.vmm.base import Vm
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 600  # importing a large library under emulation takes minutes
+log = logging.getLogger(__name__)
 _OWN_SESSION = "space-kernels"
 _LARGEST_BACKLOG = 16 * 2**20
 _JUPYTER_STREAMS = (Stream.CONTROL, Stream.STDIN, Stream.SHELL, Stream.IOPUB)
@@ -69,6 +71,8 @@ class Sandbox:
         vm.process.exited.add_done_callback(lambda _: self._vm_exited())
 
     def _vm_exited(self) -> None:
+        if not self.failure:
+            log.warning("VM %d exited with status %d", self.vm.process.pid, self.vm.process.exited.result())
         self._fail("The VM stopped.", "Run `space-kernels doctor` if this happens again.")
 
     def _broke_protocol(self, error: Exception) -> None:
