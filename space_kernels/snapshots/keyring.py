@@ -8,7 +8,7 @@ import msgspec
 
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.snapshots.keys import Key
-from space_kernels.snapshots.manifest import SNAPSHOTS
+from space_kernels.snapshots.manifest import SECRETS, SNAPSHOTS
 from space_kernels.snapshots.objects import Folder
 from space_kernels.snapshots.sealing import Sealer
 
@@ -80,7 +80,7 @@ class Keyring:
         """Returns None only for a store that has nothing to lose by getting a new data key."""
         stored = self._objects.get(_NAME)
         if stored is None:
-            if not self._objects.list(SNAPSHOTS):
+            if not self._objects.list(SNAPSHOTS) and not self._objects.list(SECRETS):
                 return None
             # Another thread may have made the store since the first look.
             stored = self._objects.get(_NAME) or b""

@@ -8,7 +8,7 @@ import msgspec
 
 from space_kernels.snapshots.layout import Layout
 
-CHUNKS, SNAPSHOTS = "chunks", "snapshots"
+CHUNKS, SECRETS, SNAPSHOTS = "chunks", "secrets", "snapshots"
 # Room for 64 GiB of memory in which no two neighbouring pages lie together.
 MANIFEST_LIMIT = 256 << 20
 

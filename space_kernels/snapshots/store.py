@@ -65,6 +65,14 @@ class Store:
         self._objects, self._catalog = self._shared.objects, self._shared.catalog
         self._key = key
 
+    @property
+    def objects(self) -> Folder:
+        return self._objects
+
+    def sealer(self) -> Sealer:
+        """For other objects in this folder, which then follow the key through every rotation."""
+        return self._unlock()
+
     def is_new(self) -> bool:
         """True until a key is bound to the store. Only then may a key file be generated for it."""
         with explained("read the snapshot store"):

@@ -1,0 +1,72 @@
+"""The record of what a kernel was allowed and refused, and the notices that its user sees."""
+
+import datetime
+import logging
+import re
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from space_kernels.egress.policy import Verdict
+from space_kernels.egress.rules import Rule
+
+OnBlocked = Callable[[str, str | None], None]
+
+_KEPT = 2000
+_NOTICE_SECONDS, _NOTICES_AT_MOST = 10, 5
+
+
+class Refusal(Exception):
+    """Ends a connection. `status` is the answer if the guest is speaking HTTP."""
+
+    def __init__(self, reason: str, remedy: Rule | None = None, status: int = 403) -> None:
+        super().__init__(reason)
+        self.reason, self.remedy, self.status = reason, remedy, status
+
+
+def require(verdict: Verdict) -> Verdict:
+    if not verdict.allowed:
+        raise Refusal(verdict.reason, verdict.remedy)
+    return verdict
+
+
+def inert(text: str) -> str:
+    """Text from a guest or a server, with nothing that a terminal or a shell would act on."""
+    safe = re.sub(r"[^A-Za-z0-9 .,:/_%@+=*\[\]-]", lambda m: f"%{ord(m[0]):02X}", text[:300])
+    return safe + "..." if len(text) > 300 else safe
+
+
+@dataclass(frozen=True)
+class Decision:
+    time: float
+    outcome: str
+    what: str
+    reason: str
+
+    def __str__(self) -> str:
+        moment = datetime.datetime.fromtimestamp(self.time, datetime.UTC)
+        return f"{moment:%Y-%m-%dT%H:%M:%SZ} {self.outcome:7} {self.what} ({self.reason})"
+
+
+class Decisions:
+    def __init__(self, on_blocked: OnBlocked) -> None:
+        self.log = deque[Decision](maxlen=_KEPT)
+        self._on_blocked = on_blocked
+        self._noticed: dict[str, float] = {}
+
+    def allowed(self, what: str, reason: str) -> None:
+        self.log.append(Decision(time.time(), "allowed", inert(what), reason))
+
+    def refused(self, what: str, refusal: Refusal) -> None:
+        outcome = "failed" if refusal.status >= 500 else "blocked"
+        decision = Decision(time.time(), outcome, inert(what), refusal.reason)
+        self.log.append(decision)
+        now, notice = time.monotonic(), f"{decision.what} ({decision.reason})"
+        self._noticed = {n: at for n, at in self._noticed.items() if now - at < _NOTICE_SECONDS}
+        if notice not in self._noticed and len(self._noticed) < _NOTICES_AT_MOST:
+            self._noticed[notice] = now
+            try:
+                self._on_blocked(notice, str(refusal.remedy) if refusal.remedy else None)
+            except Exception:
+                logging.getLogger(__name__).exception("A notice of blocked traffic was lost")

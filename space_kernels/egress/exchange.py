@@ -1,0 +1,277 @@
+"""HTTP on one connection. Each request is judged on its own, before any of it is sent on."""
+
+import asyncio
+import contextlib
+import http
+
+import h11
+
+from space_kernels.egress import messages, websocket
+from space_kernels.egress.access import BY_INDEX
+from space_kernels.egress.addresses import parse_authority
+from space_kernels.egress.decisions import Refusal
+from space_kernels.egress.dialer import proxy_headers
+from space_kernels.egress.masking import Mask
+from space_kernels.egress.messages import Headers, Request, Response
+from space_kernels.egress.package_index import Url
+from space_kernels.egress.route import Route
+from space_kernels.egress.rules import WEBSOCKET
+from space_kernels.egress.streams import CHUNK, Stream, both, copy, race
+from space_kernels.errors import SpaceKernelsError
+
+HEAD_SECONDS = 30
+_HALF_CLOSED_SECONDS, _LINGER_SECONDS = 30, 2
+_PAGE_STEP = 16 * 1024
+# Some servers let these stand in for the host, or for the method or path.
+_HOST_OVERRIDES = (b"x-forwarded-host", b"x-host", b"forwarded")
+_REQUEST_OVERRIDES = (
+    *(b"x-http-method-override", b"x-http-method", b"x-method-override"),
+    *(b"x-original-url", b"x-rewrite-url"),
+)
+# Other headers can change the links that an index writes, or make it leave the page out.
+_FOR_PAGES = (b"accept", b"user-agent")
+_FOR_FILES = (*_FOR_PAGES, b"range", b"if-range", b"if-none-match", b"if-modified-since")
+
+
+async def serve(route: Route, guest: Stream, *, tls: bool) -> None:
+    while await _another_request(route, guest):
+        exchange = _Exchange(route, guest, tls)
+        try:
+            if not await exchange.run():
+                break
+        except Refusal as refusal:
+            if exchange.answered:
+                raise
+            route.context.decisions.refused(str(route), refusal)
+            route.hang_up(reset=True)
+            await guest.write(_explanation(refusal))
+            break
+        route.request = None
+    route.request = None
+    route.hang_up()
+    await guest.finish()
+    # Closing with input unread would reset the connection, and could destroy the answer.
+    with contextlib.suppress(OSError):
+        async with asyncio.timeout(_LINGER_SECONDS):
+            while data := await guest.read():
+                await route.context.throttle.take(len(data))
+
+
+async def _another_request(route: Route, guest: Stream) -> bool:
+    """An idle connection ends when either side closes it, or the server speaks out of turn."""
+    if route.upstream and await race(route.upstream.stream.peek(), guest.peek()) == 0:
+        return False
+    return bool(await guest.peek())
+
+
+def _explanation(refusal: Refusal) -> bytes:
+    text = f"space-kernels stopped this request: {refusal.reason}.\n"
+    if refusal.remedy:
+        text += f"This rule would allow it: {refusal.remedy}\n"
+    start = f"HTTP/1.1 {refusal.status} {http.HTTPStatus(refusal.status).phrase}".encode()
+    headers = [
+        (b"Content-Type", b"text/plain; charset=utf-8"),
+        (b"Content-Length", b"%d" % len(text.encode())),
+        (b"Connection", b"close"),
+    ]
+    return messages.head(start, headers) + text.encode()
+
+
+class _Exchange:
+    def __init__(self, route: Route, guest: Stream, tls: bool) -> None:
+        self._route, self._guest, self._tls = route, guest, tls
+        self._throttle, self._index = route.context.throttle, route.context.access.index
+        self._mask: Mask | None = None
+        self._for_index = self._sent = self._reusable = self._switched = False
+        self.answered = False
+        self._progress = 0
+
+    async def run(self) -> bool:
+        """Returns whether the connection can carry another request."""
+        route = self._route
+        request = await self._read_request()
+        url = Url(self._tls, route.to.host, route.to.port, request.target)
+        route.request = (
+            WEBSOCKET if request.opens_websocket else request.method,
+            url,
+            request.has_body,
+        )
+        self._check_target(request)
+        verdict = route.check()
+        self._for_index = verdict is BY_INDEX
+        upstream = await route.dial(tls=self._tls, plain_http=not self._tls)
+        headers, secrets = await self._headers(request, url)
+        target = request.target
+        if upstream.forwarder:
+            target, headers = str(url), headers + proxy_headers(upstream.forwarder)
+        note = f", with {' and '.join(secrets)}" if secrets else ""
+        route.context.decisions.allowed(str(route), verdict.reason + note)
+        head = messages.head(f"{request.method} {target} HTTP/1.1".encode(), headers)
+        server = upstream.stream
+        await server.write(head)
+        self._sent = not request.has_body
+        if self._sent:
+            request.end()
+        # Both at once, as a server may answer early or ask for the body with 100 Continue.
+        await race(self._answer(request, url, server), self._send_body(request, server, len(head)))
+        if self._switched:
+            back = (
+                websocket.copy_masked(server, self._guest, self._mask, self._throttle)
+                if self._mask
+                else copy(server, self._guest, self._throttle)
+            )
+            await both(copy(self._guest, server, self._throttle), back)
+        return self._reusable and self._sent
+
+    async def _read_request(self) -> Request:
+        try:
+            async with asyncio.timeout(HEAD_SECONDS):
+                return await messages.read_request(self._guest)
+        except TimeoutError:
+            raise Refusal("its headers took too long", status=408) from None
+        except h11.RemoteProtocolError:
+            raise Refusal("it is malformed, ambiguous or oversized HTTP", status=400) from None
+
+    def _check_target(self, request: Request) -> None:
+        to = self._route.to
+        # A whole URL or a CONNECT would name a second host.
+        if not request.target.startswith("/") or request.method.upper() in ("CONNECT", WEBSOCKET):
+            self._route.request = None
+            raise Refusal("it is a request for a proxy, and none need be set", status=400)
+        host, port = parse_authority(request.get(b"host").decode("latin-1")) or (None, None)
+        if not self._tls and not isinstance(to.host, str):
+            self._route.claim(host if isinstance(host, str) else None)
+        if host != (self._route.to.claimed or to.host) or port not in (None, to.port):
+            raise Refusal("its Host header is not the host of the connection", status=421)
+
+    async def _headers(self, request: Request, url: Url) -> tuple[Headers, list[str]]:
+        context, to = self._route.context, self._route.to
+        limited = context.access.policy.limits_requests(to)
+        unwanted = (b"host", *_HOST_OVERRIDES, *(_REQUEST_OVERRIDES if limited else ()))
+        headers, used = messages.without(request.headers, unwanted), list[str]()
+        hidden = self._index.passwords(to) if self._index else []
+        if self._tls and not self._for_index:
+            try:
+                headers, used = await context.credentials.fill(to, headers)
+            except SpaceKernelsError as error:
+                raise Refusal(f"{error.cause} {error.fix}".rstrip("."), status=502) from error
+        hidden += await context.credentials.values_known_to(to)
+        host, encoding = request.get(b"host"), b"identity" if hidden else None
+        if self._index and self._for_index:
+            is_page = self._index.is_page(url)
+            wanted = _FOR_PAGES if is_page else _FOR_FILES
+            headers = [field for field in headers if field[0].lower() in wanted]
+            if login := self._index.authorization(url):
+                headers.append((b"Authorization", login))
+            host, encoding = str(url).split("/")[2].encode(), b"gzip" if is_page else b"identity"
+        if encoding:
+            headers = messages.without(headers, (b"accept-encoding", b"sec-websocket-extensions"))
+            headers.append((b"Accept-Encoding", encoding))
+        self._mask = Mask(hidden) if hidden else None
+        if request.chunked:
+            headers.append(messages.CHUNKED)
+        elif request.length is not None:
+            headers.append((b"Content-Length", b"%d" % request.length))
+        # No other upgrade is passed on: after h2c, say, requests could name any host.
+        if request.opens_websocket:
+            headers += websocket.UPGRADE
+        return [(b"Host", host), *headers], used
+
+    async def _send_body(self, request: Request, server: Stream, head_size: int) -> None:
+        """Then watches for the guest to leave, so that a silent server cannot hold its place."""
+        await self._throttle.take(head_size)
+        try:
+            if request.has_body:
+                async for data in request.body(request.length):
+                    if not await _offer(server, messages.chunk(data) if request.chunked else data):
+                        break
+                    await self._throttle.take(len(data))
+                else:
+                    self._sent = True
+                    await _offer(server, messages.LAST_CHUNK if request.chunked else b"")
+        except h11.RemoteProtocolError:
+            raise Refusal("its chunked body is malformed", status=400) from None
+        if await self._guest.peek():
+            await asyncio.Event().wait()
+        # It may have closed only its sending half, and still be reading.
+        while True:
+            progress = self._progress
+            await asyncio.sleep(_HALF_CLOSED_SECONDS)
+            if progress == self._progress:
+                raise ConnectionResetError("the guest has left")
+
+    async def _answer(self, request: Request, url: Url, server: Stream) -> None:
+        try:
+            while (response := await messages.read_response(server, request.method)).status < 200:
+                response.end()
+                if response.status == 101:
+                    if not request.opens_websocket or response.tokens(b"upgrade") != [b"websocket"]:
+                        raise h11.RemoteProtocolError("a switch that was not asked for")
+                    if self._mask and response.get(b"sec-websocket-extensions"):
+                        raise h11.RemoteProtocolError("compression that was not asked for")
+                    self.answered = self._switched = True
+                    return await self._pass(self._head(response, websocket.UPGRADE))
+                await self._pass(self._head(response, []) if request.modern else b"")
+            return await self._pass_response(request, url, response)
+        except h11.RemoteProtocolError:
+            raise Refusal("its reply is malformed or was cut short", status=502) from None
+
+    async def _pass_response(self, request: Request, url: Url, response: Response) -> None:
+        learn = None
+        if self._index and self._for_index:
+            if response.status in (301, 302, 303, 307, 308):
+                self._index.note_redirect(url, response.get(b"location").decode("latin-1"))
+            elif response.status == 200:
+                learn = self._index.reader(url, response.get(b"content-type").decode("latin-1"))
+        empty = request.method == "HEAD" or response.status in (204, 304)
+        codings = [each for each in response.tokens(b"content-encoding") if each != b"identity"]
+        decoder, length = None, response.length
+        if codings and (self._mask or learn) and not empty:
+            decoder, length = messages.Decoder(codings), None
+            response.headers = messages.without(response.headers, [b"content-encoding"])
+        chunked = length is None and not empty and request.modern
+        delimited = empty or response.chunked or response.length is not None
+        reusable = request.keeps_alive and response.keeps_alive and delimited and self._sent
+        framing = [messages.CHUNKED] if chunked else []
+        if length is not None:
+            framing.append((b"Content-Length", b"%d" % length))
+        if not reusable:
+            framing.append((b"Connection", b"close"))
+        self.answered = True
+        await self._pass(self._head(response, framing))
+        step = _PAGE_STEP if learn else 2 * CHUNK
+        async for received in response.body(0 if empty else response.length):
+            for data in decoder.feed(received) if decoder else (received,):
+                for start in range(0, len(data) or 1, step):
+                    piece = data[start : start + step]
+                    # Before the guest has the links, so that it never gets ahead of the proxy.
+                    if learn:
+                        learn(piece)
+                    piece = self._mask.feed(piece) if self._mask else piece
+                    await self._pass(messages.chunk(piece) if chunked else piece)
+        if decoder and not decoder.complete:
+            raise Refusal("its compressed reply was cut short", status=502)
+        rest = self._mask.flush() if self._mask else b""
+        if rest := messages.chunk(rest) + messages.LAST_CHUNK if chunked else rest:
+            await self._pass(rest)
+        self._reusable = reusable
+
+    def _head(self, response: Response, framing: Headers) -> bytes:
+        start = b"HTTP/1.1 %d %b" % (response.status, response.reason)
+        # Alt-Svc would send clients to try QUIC, which goes nowhere.
+        head = messages.head(start, messages.without(response.headers, [b"alt-svc"]) + framing)
+        return self._mask.whole(head) if self._mask else head
+
+    async def _pass(self, data: bytes) -> None:
+        self._progress += 1
+        await self._guest.write(data)
+        await self._throttle.take(len(data))
+
+
+async def _offer(server: Stream, data: bytes) -> bool:
+    """A server that has stopped reading may still have said why."""
+    try:
+        await server.write(data)
+    except OSError:
+        return False
+    return True

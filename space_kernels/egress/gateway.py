@@ -1,0 +1,199 @@
+"""One kernel's way out: its DNS, its proxy, and the ports forwarded into it."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import socket
+import struct
+from collections.abc import Callable, Coroutine
+from dataclasses import replace
+from ipaddress import IPv4Address
+from typing import Any
+
+from space_kernels.egress import flow, layout, resolver
+from space_kernels.egress.access import Access
+from space_kernels.egress.authority import Authority
+from space_kernels.egress.credentials import Credentials
+from space_kernels.egress.decisions import Decision, Decisions, OnBlocked, Refusal
+from space_kernels.egress.dialer import Dialer, connect
+from space_kernels.egress.namespaces import Namespace
+from space_kernels.egress.package_index import PackageIndex
+from space_kernels.egress.policy import Destination, Policy
+from space_kernels.egress.route import Context, Route
+from space_kernels.egress.settings import Settings
+from space_kernels.egress.streams import Tcp, Throttle, accept, both, copy, readable
+from space_kernels.errors import SpaceKernelsError
+
+_SO_ORIGINAL_DST = 80
+_CONNECTIONS_A_SECOND, _QUERIES_A_SECOND = 400, 1000
+_DNS_IDLE_SECONDS = 10
+
+
+class Gateway:
+    """Serves from the moment it is made, which must be inside the event loop."""
+
+    def __init__(
+        self,
+        namespace: Namespace,
+        *,
+        policy: Policy,
+        settings: Settings,
+        authority: Authority,
+        secrets: Credentials,
+        on_blocked: OnBlocked,
+        index: PackageIndex | None = None,
+        state: bytes | None = None,
+    ) -> None:
+        self._namespace, self._most_connections = namespace, settings.max_connections
+        self._stand_ins = resolver.StandIns(state)
+        self._decisions = Decisions(on_blocked)
+        self._context = Context(
+            Access(policy, settings.hosts, index),
+            authority,
+            secrets,
+            self._decisions,
+            Dialer(settings, index),
+            Throttle(settings.bandwidth),
+        )
+        self._arrivals = Throttle(_CONNECTIONS_A_SECOND)
+        self._queries = Throttle(_QUERIES_A_SECOND)
+        self._connections: set[asyncio.Task[None]] = set()
+        self._routes: dict[asyncio.Task[Any], Route] = {}
+        self._forwards: dict[socket.socket, int] = {}
+        self._servers = [
+            asyncio.create_task(self._answer_datagrams()),
+            asyncio.create_task(self._listen(namespace.listener, self._serve_guest)),
+        ]
+
+    @property
+    def policy(self) -> Policy:
+        return self._context.access.policy
+
+    @policy.setter
+    def policy(self, policy: Policy) -> None:
+        self._context.access = replace(self._context.access, policy=policy)
+        for task, route in list(self._routes.items()):
+            try:
+                route.check()
+            except Refusal as refusal:
+                self._decisions.refused(str(route), refusal)
+                del self._routes[task]
+                task.cancel()
+
+    @property
+    def log(self) -> list[Decision]:
+        """The latest decisions, oldest first. `str` gives each one's line."""
+        return list(self._decisions.log)
+
+    def state(self) -> bytes:
+        """For the gateway of any VM that is restored from this one."""
+        return self._stand_ins.state()
+
+    async def forward(self, guest_port: int, host_port: int = 0) -> int:
+        """Exposes a guest port on the host's loopback, and returns the host's port."""
+        if not 0 < guest_port < 65536 or not 0 <= host_port < 65536:
+            raise SpaceKernelsError("That is not a port.", "Give a number from 1 to 65535.")
+        for listener, forwarded in self._forwards.items():
+            if forwarded == guest_port and host_port in (0, listener.getsockname()[1]):
+                return int(listener.getsockname()[1])
+        try:
+            listener = socket.create_server(("127.0.0.1", host_port))
+        except OSError as error:
+            raise SpaceKernelsError(
+                f"Cannot listen on port {host_port} of this host: {error.strerror}.",
+                "Choose another port, or leave it out to get a free one.",
+            ) from error
+        listener.setblocking(False)
+        self._forwards[listener] = guest_port
+        serve = functools.partial(self._serve_visitor, guest_port)
+        self._servers.append(asyncio.create_task(self._listen(listener, serve)))
+        return int(listener.getsockname()[1])
+
+    async def close(self) -> None:
+        """Cuts every connection. The namespace stays open."""
+        tasks = [*self._servers, *self._connections]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        while self._forwards:
+            self._forwards.popitem()[0].close()
+        self._context.dialer.close()
+
+    async def _listen(
+        self, listener: socket.socket, serve: Callable[[Tcp], Coroutine[Any, Any, None]]
+    ) -> None:
+        while True:
+            await self._arrivals.take(1)
+            peer = Tcp(await accept(listener))
+            if len(self._connections) >= self._most_connections:
+                reason = f"the kernel has {self._most_connections} open, which is max_connections"
+                self._decisions.refused("a connection", Refusal(reason))
+                peer.close(reset=True)
+                continue
+            task = asyncio.create_task(serve(peer))
+            self._connections.add(task)
+            task.add_done_callback(functools.partial(self._ended, peer))
+
+    def _ended(self, peer: Tcp, task: asyncio.Task[None]) -> None:
+        self._connections.discard(task)
+        error = None if task.cancelled() else task.exception()
+        peer.close(reset=task.cancelled() or error is not None)
+        if error and not isinstance(error, OSError | Refusal | SpaceKernelsError):
+            logging.getLogger(__name__).error("A kernel's connection failed", exc_info=error)
+
+    async def _serve_guest(self, guest: Tcp) -> None:
+        original = guest.socket.getsockopt(socket.SOL_IP, _SO_ORIGINAL_DST, 16)
+        port, packed = struct.unpack_from("!2xH4s", original)
+        if port == layout.DNS_PORT:
+            return await self._answer_stream(guest)
+        address, task = IPv4Address(packed), asyncio.current_task()
+        assert task
+        name = self._stand_ins.name_at(address)
+        route = self._routes[task] = Route(self._context, Destination(name or address, port))
+        try:
+            if not name and (
+                address in resolver.STAND_INS or str(address) == layout.GATEWAY_ADDRESS
+            ):
+                raise Refusal("no name that was looked up has this address")
+            await flow.serve(route, guest)
+            return route.hang_up()
+        except Refusal as refusal:
+            self._decisions.refused(str(route), refusal)
+            raise
+        finally:
+            self._routes.pop(task, None)
+            route.hang_up(reset=True)
+
+    async def _serve_visitor(self, port: int, visitor: Tcp) -> None:
+        guest = await connect(await self._namespace.new_socket(), layout.GUEST_ADDRESS, port)
+        throttle = self._context.throttle
+        with contextlib.closing(guest):
+            await both(copy(visitor, guest, throttle), copy(guest, visitor, throttle))
+
+    async def _answer_datagrams(self) -> None:
+        server = self._namespace.dns_socket
+        while True:
+            await readable(server)
+            with contextlib.suppress(OSError):
+                query, sender = server.recvfrom(resolver.LONGEST_QUERY)
+                if reply := resolver.answer(query, self._stand_ins, self._allows_name):
+                    server.sendto(reply, sender)
+            await self._queries.take(1)
+
+    async def _answer_stream(self, guest: Tcp) -> None:
+        while True:
+            async with asyncio.timeout(_DNS_IDLE_SECONDS):
+                if not await guest.peek():
+                    return
+                query = await guest.read_exactly(int.from_bytes(await guest.read_exactly(2)))
+                if not (reply := resolver.answer(query, self._stand_ins, self._allows_name)):
+                    return
+                await guest.write(len(reply).to_bytes(2) + reply)
+            await self._queries.take(1)
+
+    def _allows_name(self, name: str) -> bool:
+        verdict = self._context.access.judge_name(name)
+        if not verdict.allowed:
+            self._decisions.refused(name, Refusal(verdict.reason, verdict.remedy))
+        return verdict.allowed

@@ -1,0 +1,76 @@
+"""The values given to `secret set`. Every call blocks.
+
+They lie in the snapshot store's folder, sealed with its data key. The user's key wraps only that
+one key, so rotating it cannot leave the secrets behind.
+"""
+
+from pathlib import Path
+
+from space_kernels import config_values
+from space_kernels.errors import SpaceKernelsError
+from space_kernels.snapshots.keys import Key
+from space_kernels.snapshots.manifest import SECRETS
+from space_kernels.snapshots.objects import Folder, explained
+from space_kernels.snapshots.sealing import BrokenSeal
+from space_kernels.snapshots.store import Store
+
+LONGEST = 16384
+
+_FORMAT = b"\1"
+
+
+def checked(value: bytes, origin: str) -> bytes:
+    """The value without the white space around it, if a header can carry it."""
+    value = value.strip()
+    if not value or len(value) > LONGEST or any(byte < 0x20 or byte == 0x7F for byte in value):
+        raise SpaceKernelsError(
+            f"{origin} is empty, too long, or more than one line.",
+            f"A secret travels in a header, so give one line of at most {LONGEST} bytes.",
+        )
+    return value
+
+
+class SecretStore:
+    def __init__(self, folder: Path, key: Key) -> None:
+        """`folder` and `key` are those of the snapshot store."""
+        self._store = Store(folder, key)
+        self._objects: Folder = self._store.objects
+
+    def set(self, name: str, value: str | bytes) -> None:
+        data = checked(value.encode() if isinstance(value, str) else value, f"The value of {name}")
+        path = _path(name)
+        with explained(f"store the secret {name}"):
+            self._objects.put(path, _FORMAT + self._store.sealer().seal(path, data))
+
+    def get(self, name: str) -> bytes:
+        path, fix = _path(name), f"Run: space-kernels secret set {name}"
+        with explained(f"read the secret {name}"):
+            stored = self._objects.get(path)
+            if stored is None:
+                raise SpaceKernelsError(f"The secret {name} is not set.", fix)
+            if stored[:1] > _FORMAT:
+                raise SpaceKernelsError(
+                    f"The secret {name} has a newer format than this release reads.",
+                    "Upgrade space-kernels, or set the secret again.",
+                )
+            try:
+                return self._store.sealer().open(path, stored[1:], LONGEST)
+            except BrokenSeal:
+                raise SpaceKernelsError(f"The stored secret {name} is damaged.", fix) from None
+
+    def names(self) -> list[str]:
+        with explained("list the secrets"):
+            return sorted(self._objects.list(SECRETS))
+
+    def remove(self, name: str) -> None:
+        if name not in self.names():
+            raise SpaceKernelsError(
+                f"There is no secret {name!r}.", "See them with: space-kernels secret list"
+            )
+        with explained(f"remove the secret {name}"):
+            self._objects.delete([_path(name)])
+            self._objects.flush(SECRETS)
+
+
+def _path(name: str) -> str:
+    return f"{SECRETS}/{config_values.variable_name(name, 'The name of a secret')}"

@@ -1,0 +1,98 @@
+"""A profile's secrets: where each comes from, where it may go, and what the guest holds instead."""
+
+import hashlib
+import os
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from space_kernels import config_values
+from space_kernels.egress.policy import Destination
+from space_kernels.egress.rules import EVERYWHERE, Rule, read_rule
+from space_kernels.errors import SpaceKernelsError
+from space_kernels.units import parse_duration
+
+
+@dataclass(frozen=True)
+class Secret:
+    """With no `env`, `file` or `command`, the value is in the encrypted store."""
+
+    name: str
+    hosts: tuple[Rule, ...]
+    folder: Path
+    env: str | None = None
+    file: Path | None = None
+    command: tuple[str, ...] | None = field(default=None, repr=False)
+    cache: float = 0
+
+    def belongs_to(self, to: Destination) -> bool:
+        host = to.host
+        return any(
+            rule.covers_port(to.port)
+            and (rule.covers_name(host) if isinstance(host, str) else rule.covers_address(host))
+            for rule in self.hosts
+        )
+
+
+def placeholder(name: str) -> str:
+    """Depends on the name alone, so that it holds through snapshots and rotations."""
+    return "space-secret-" + hashlib.sha256(name.encode()).hexdigest()[:32]
+
+
+def read_secrets(value: object, place: str, base: Path) -> tuple[Secret, ...]:
+    """Reads a profile's `secrets` table. Files and commands start from the folder `base`."""
+    return tuple(
+        _secret(config_values.variable_name(name, f"A name in {place}"), item, place, base)
+        for name, item in config_values.table(value, place).items()
+    )
+
+
+def _secret(name: str, value: object, parent: str, base: Path) -> Secret:
+    place = f"{parent}.{name}"
+    example = f'Write {name} = {{ hosts = ["api.example.org"] }}'
+    if not isinstance(value, dict):
+        # This is probably the secret itself, so it is not shown.
+        raise SpaceKernelsError(
+            f"{place} is not a table.", f"{example}, and run: space-kernels secret set {name}"
+        )
+    readers: dict[str, config_values.Reader] = {
+        "hosts": config_values.list_of(_host),
+        "env": config_values.variable_name,
+        "file": lambda item, at: base / os.path.expanduser(config_values.text(item, at)),
+        "command": _command,
+        "cache": _duration,
+    }
+    given = config_values.fields(value, place, readers)
+    if not given.get("hosts"):
+        raise SpaceKernelsError(f"{place} names no hosts.", f"{example}.")
+    if len(given.keys() & {"env", "file", "command"}) > 1:
+        raise SpaceKernelsError(f"{place} has several sources.", "Keep one of env, file, command.")
+    return Secret(name, folder=base, **given)
+
+
+def _host(value: object, place: str) -> Rule:
+    rule = read_rule(value, place)
+    if rule.host == EVERYWHERE or not isinstance(rule.host, str):
+        raise config_values.wrong(value, place, "the name of a host that may see the secret")
+    if rule.limits_requests or rule.pass_through:
+        raise config_values.wrong(value, place, "only a name and ports; limit requests in `allow`")
+    return rule
+
+
+def _command(value: object, place: str) -> tuple[str, ...]:
+    try:
+        words = shlex.split(value) if isinstance(value, str) else value
+    except ValueError:
+        words = None
+    if not isinstance(words, list) or not words or not all(isinstance(w, str) for w in words):
+        raise SpaceKernelsError(
+            f"{place} is not a command.", 'Write it as "pass show api", with balanced quotes.'
+        )
+    return tuple(words)
+
+
+def _duration(value: object, place: str) -> float:
+    seconds = parse_duration(value) if isinstance(value, str) else None
+    if seconds is None:
+        raise config_values.wrong(value, place, 'a time in quotes, such as "30s" or "5m"')
+    return seconds
