@@ -46,8 +46,11 @@ class Access:
             return BY_INDEX
         if verdict.allowed and (refusal := self._policy_refusal(to, kinds)):
             return refusal
-        if method in ("GET", "HEAD") and has_body and self.policy.limits_requests(to):
-            return Verdict(False, f"a {method} request has a body")
+        if verdict.allowed and method in ("GET", "HEAD") and has_body:
+            # A body would make a read-only rule a way to upload.
+            upload = self.policy.judge_request(to, "POST", path, _kind(to, kinds))
+            if not upload.allowed:
+                return Verdict(False, f"a {method} with a body counts as a POST", upload.remedy)
         return verdict
 
     def handling(self, to: Destination, kinds: Kinds) -> Handling:

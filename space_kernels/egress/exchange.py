@@ -16,7 +16,8 @@ from space_kernels.egress.messages import Headers, Request, Response
 from space_kernels.egress.package_index import Url
 from space_kernels.egress.route import Route
 from space_kernels.egress.rules import WEBSOCKET
-from space_kernels.egress.streams import CHUNK, Stream, both, copy, race
+from space_kernels.egress.streams import CHUNK, Stream, both, race
+from space_kernels.egress.transfer import copy, move
 from space_kernels.errors import SpaceKernelsError
 
 HEAD_SECONDS = 30
@@ -89,6 +90,7 @@ class _Exchange:
     async def run(self) -> bool:
         """Returns whether the connection can carry another request."""
         route = self._route
+        await self._throttle.take(0)
         request = await self._read_request()
         url = Url(self._tls, route.to.host, route.to.port, request.target)
         route.request = (
@@ -212,21 +214,26 @@ class _Exchange:
                     self.answered = self._switched = True
                     return await self._pass(self._head(response, websocket.UPGRADE))
                 await self._pass(self._head(response, []) if request.modern else b"")
-            return await self._pass_response(request, url, response)
+            return await self._pass_response(request, url, response, server)
         except h11.RemoteProtocolError:
             raise Refusal("its reply is malformed or was cut short", status=502) from None
 
-    async def _pass_response(self, request: Request, url: Url, response: Response) -> None:
-        learn = None
+    async def _pass_response(
+        self, request: Request, url: Url, response: Response, server: Stream
+    ) -> None:
+        learn, mask = None, self._mask
         if self._index and self._for_index:
             if response.status in (301, 302, 303, 307, 308):
                 self._index.note_redirect(url, response.get(b"location").decode("latin-1"))
             elif response.status == 200:
                 learn = self._index.reader(url, response.get(b"content-type").decode("latin-1"))
+            if response.status in (200, 206) and not self._index.is_page(url):
+                # A package is no echo, and a chance match with a password would break its hash.
+                mask = None
         empty = request.method == "HEAD" or response.status in (204, 304)
         codings = [each for each in response.tokens(b"content-encoding") if each != b"identity"]
         decoder, length = None, response.length
-        if codings and (self._mask or learn) and not empty:
+        if codings and (mask or learn) and not empty:
             decoder, length = messages.Decoder(codings), None
             response.headers = messages.without(response.headers, [b"content-encoding"])
         chunked = length is None and not empty and request.modern
@@ -239,6 +246,11 @@ class _Exchange:
             framing.append((b"Connection", b"close"))
         self.answered = True
         await self._pass(self._head(response, framing))
+        if length and not (empty or mask or learn):
+            response.end()
+            await move(server, self._guest, self._passed, length)
+            self._reusable = reusable
+            return
         step = _PAGE_STEP if learn else 2 * CHUNK
         async for received in response.body(0 if empty else response.length):
             for data in decoder.feed(received) if decoder else (received,):
@@ -247,11 +259,11 @@ class _Exchange:
                     # Before the guest has the links, so that it never gets ahead of the proxy.
                     if learn:
                         learn(piece)
-                    piece = self._mask.feed(piece) if self._mask else piece
+                    piece = mask.feed(piece) if mask else piece
                     await self._pass(messages.chunk(piece) if chunked else piece)
         if decoder and not decoder.complete:
             raise Refusal("its compressed reply was cut short", status=502)
-        rest = self._mask.flush() if self._mask else b""
+        rest = mask.flush() if mask else b""
         if rest := messages.chunk(rest) + messages.LAST_CHUNK if chunked else rest:
             await self._pass(rest)
         self._reusable = reusable
@@ -263,9 +275,12 @@ class _Exchange:
         return self._mask.whole(head) if self._mask else head
 
     async def _pass(self, data: bytes) -> None:
-        self._progress += 1
         await self._guest.write(data)
-        await self._throttle.take(len(data))
+        await self._passed(len(data))
+
+    async def _passed(self, size: int) -> None:
+        self._progress += 1
+        await self._throttle.take(size)
 
 
 async def _offer(server: Stream, data: bytes) -> bool:

@@ -8,7 +8,8 @@ from space_kernels.egress.decisions import Refusal
 from space_kernels.egress.policy import Handling
 from space_kernels.egress.route import Route
 from space_kernels.egress.rules import WEB_PORTS
-from space_kernels.egress.streams import Stream, Tls, both, copy, race
+from space_kernels.egress.streams import Stream, Tls, both, race
+from space_kernels.egress.transfer import copy
 
 HANDSHAKE_SECONDS = 30
 # A client that is silent for this long is waiting for the server to speak first.
@@ -25,6 +26,8 @@ async def serve(route: Route, guest: Stream) -> None:
         return await _relay(route, guest, handling)
     tls = sniffing.is_tls(start)
     if tls:
+        # Handshakes are costly, so those that a guest lines up must take turns.
+        await route.context.throttle.take(len(start))
         async with asyncio.timeout(HANDSHAKE_SECONDS):
             _check_server_name(route, await sniffing.server_name(guest))
             if handling is not Handling.PASS_THROUGH:

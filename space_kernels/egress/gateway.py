@@ -22,7 +22,8 @@ from space_kernels.egress.package_index import PackageIndex
 from space_kernels.egress.policy import Destination, Policy
 from space_kernels.egress.route import Context, Route
 from space_kernels.egress.settings import Settings
-from space_kernels.egress.streams import Tcp, Throttle, accept, both, copy, readable
+from space_kernels.egress.streams import Tcp, Throttle, accept, both, readable
+from space_kernels.egress.transfer import copy
 from space_kernels.errors import SpaceKernelsError
 
 _SO_ORIGINAL_DST = 80

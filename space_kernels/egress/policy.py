@@ -1,6 +1,7 @@
 """What a kernel may reach. Every verdict is a pure function of the rules."""
 
 import enum
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from ipaddress import ip_network
@@ -104,7 +105,7 @@ class Policy:
             if (not rule.methods or method in rule.methods)
             and (not rule.paths or any(surely_under(path, each) for each in rule.paths))
         ]
-        methods = (method,) if method.isalpha() and method.isupper() else ()
+        methods = (method,) if re.fullmatch("[A-Z]{1,20}", method) else ()
         return _verdict(denials, grants, _rule_for(to.host, to.port, methods))
 
     def handling(self, to: Destination, kind: Kind) -> Handling:

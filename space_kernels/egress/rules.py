@@ -93,7 +93,7 @@ def read_rule(value: object, place: str) -> Rule:
         raise _Malformed(_FORMS)
     except _Malformed as error:
         # A pasted URL may hold a password.
-        shown = re.sub(r"[^\s/'\"]*@", "...@", repr(value))
+        shown = re.sub(r"[^\s'\"]*@", "...@", repr(value))
         raise SpaceKernelsError(f"{place} cannot be {shown}.", str(error)) from None
 
 
@@ -154,7 +154,7 @@ def _split(text: str) -> tuple[str, list[str], list[str]]:
     """The host, ports and paths of a target or a URL."""
     scheme, is_url, rest = text.partition("://")
     rest = rest if is_url else text
-    if "@" in rest.partition("/")[0]:
+    if re.match(r"[^/]*@|[^/\[]*:[^/]*[^0-9/*].*@", rest):
         raise _Malformed("Leave out the user and password, and declare a secret for them.")
     if rest.partition("/")[0].count(":") > 1 and not rest.startswith("["):
         rest = f"[{rest}]"

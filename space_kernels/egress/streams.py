@@ -7,7 +7,7 @@ import ssl
 import struct
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 CHUNK = 256 * 1024
@@ -20,6 +20,10 @@ class Stream(ABC):
 
     def __init__(self) -> None:
         self._unread = b""
+
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._unread)
 
     async def read(self, limit: int = 2 * CHUNK) -> bytes:
         """Returns nothing once the peer has finished."""
@@ -158,12 +162,24 @@ class Throttle:
 
 async def readable(sock: socket.socket) -> None:
     """Unlike the loop's own socket calls, this can be cancelled without dropping what arrived."""
-    loop, ready, fd = asyncio.get_running_loop(), asyncio.Event(), sock.fileno()
-    loop.add_reader(fd, ready.set)
+    loop = asyncio.get_running_loop()
+    await _ready(sock.fileno(), loop.add_reader, loop.remove_reader)
+
+
+async def writable(sock: socket.socket) -> None:
+    loop = asyncio.get_running_loop()
+    await _ready(sock.fileno(), loop.add_writer, loop.remove_writer)
+
+
+async def _ready(
+    fd: int, watch: Callable[[int, Callable[[], None]], None], unwatch: Callable[[int], object]
+) -> None:
+    ready = asyncio.Event()
+    watch(fd, ready.set)
     try:
         await ready.wait()
     finally:
-        loop.remove_reader(fd)
+        unwatch(fd)
 
 
 async def accept(listener: socket.socket) -> socket.socket:
@@ -199,10 +215,3 @@ async def both(*jobs: Coroutine[Any, Any, object]) -> None:
                 group.create_task(job)
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
-
-
-async def copy(source: Stream, target: Stream, throttle: Throttle) -> None:
-    while data := await source.read():
-        await target.write(data)
-        await throttle.take(len(data))
-    await target.finish()
