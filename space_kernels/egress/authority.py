@@ -75,7 +75,8 @@ class Authority:
         )
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.options |= ssl.OP_NO_RENEGOTIATION
-        context.num_tickets = 0
+        # The ticket also acknowledges the handshake, which spares some clients a 40 ms wait.
+        context.num_tickets = 1
         context.set_alpn_protocols(["http/1.1"])
         # The ssl module loads keys only from files, and this one need not touch a disk.
         with open(os.memfd_create("leaf"), "wb", buffering=0) as file:

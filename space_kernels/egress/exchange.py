@@ -189,8 +189,7 @@ class _Exchange:
                         break
                     await self._throttle.take(len(data))
                 else:
-                    self._sent = True
-                    await _offer(server, messages.LAST_CHUNK if request.chunked else b"")
+                    self._sent = not request.chunked or await _offer(server, messages.LAST_CHUNK)
         except h11.RemoteProtocolError:
             raise Refusal("its chunked body is malformed", status=400) from None
         if await self._guest.peek():

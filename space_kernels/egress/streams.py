@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-CHUNK = 256 * 1024
+CHUNK = 512 * 1024
 _RECORD = 16 * 1024
 _LONGEST_HANDSHAKE = 128 * 1024
 
@@ -108,7 +108,23 @@ class Tls(Stream):
                 return self
         raise ConnectionAbortedError("the TLS handshake is too long")
 
+    async def pour(self, target: "Tls", limit: int) -> int:
+        """Passes on what has arrived record by record, which saves joining them."""
+        records = await self._records()
+        size = sum(map(len, records))
+        if size > limit:
+            data = b"".join(records)
+            records, size = [data[:limit]], limit
+            self.unread(data[limit:])
+        while records:
+            target._tls.write(records.pop(0))
+        await target._flush()
+        return size
+
     async def _receive(self) -> bytes:
+        return b"".join(await self._records())
+
+    async def _records(self) -> list[bytes]:
         read, records, fed = self._tls.read, [], 0
         while True:
             try:
@@ -123,7 +139,7 @@ class Tls(Stream):
                 if not records and (data := await self._inner.read()):
                     fed += self._in.write(data)
                     continue
-            return b"".join(records)
+            return records
 
     async def write(self, data: bytes) -> None:
         self._tls.write(data)

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Awaitable, Callable
 
-from space_kernels.egress.streams import Stream, Tcp, Throttle, readable, writable
+from space_kernels.egress.streams import Stream, Tcp, Throttle, Tls, readable, writable
 
 _BULK, _PIPE_BYTES = 32 * 1024, 1024 * 1024
 
@@ -29,6 +29,8 @@ async def move(
         while left:
             if pipe and not source.has_unread:
                 size = await pipe.carry(left)
+            elif isinstance(source, Tls) and isinstance(target, Tls) and not source.has_unread:
+                size = await source.pour(target, left)
             else:
                 data = await source.read(left)
                 await target.write(data)

@@ -18,15 +18,17 @@ AS_ORDINARY_USER = ["unshare", "--map-user=1000", "--map-group=1000"]
 
 # Opens the tap as a VMM does, and asks for the gateway's MAC as a guest does.
 VMM = f"""if True:
-    import fcntl, json, socket, struct
+    import fcntl, json, select, socket, struct
     tap = open("/dev/net/tun", "r+b", buffering=0)
     fcntl.ioctl(tap, 0x400454CA, struct.pack("16sH22x", b"{layout.TAP}", 0x1002))
     mac = bytes.fromhex("{layout.GUEST_MAC}".replace(":", ""))
-    tap.write(
+    question = (
         b"\\xff" * 6 + mac + bytes.fromhex("08060001080006040001")
         + mac + socket.inet_aton("{layout.GUEST_ADDRESS}")
         + bytes(6) + socket.inet_aton("{layout.GATEWAY_ADDRESS}")
     )
+    while tap.write(question) and not select.select([tap], [], [], 0.2)[0]:
+        pass
     print(json.dumps({{
         "mac": tap.read(2048)[22:28].hex(":"),
         "routes": len(open("/proc/net/route").readlines()) - 1,
