@@ -40,9 +40,9 @@ class Site:
 
     def close(self):
         for server in self._servers:
+            server.stopped = True
             with contextlib.suppress(OSError):
                 server.socket.shutdown(socket.SHUT_RDWR)
-            server.stopped = True
             server.server_close()
 
     def _start(self, port, handler):
