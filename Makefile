@@ -1,11 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PACKAGES := debian-archive-keyring e2fsprogs git mmdebstrap python3-venv qemu-system-x86 \
+PACKAGES := debian-archive-keyring e2fsprogs curl git iproute2 mmdebstrap nftables python3-venv qemu-system-x86 \
 	skopeo squashfs-tools uidmap umoci
 export PATH := $(PATH):$(CURDIR)/$(BIN)
-WITH_KVM := $(BIN)/python -m tests.kvm_host.run
+# The network tests make namespaces of their own.
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,unshare --user --map-root-user)
+WITH_KVM := $(AS_ROOT) $(BIN)/python -m tests.kvm_host.run
 
-.PHONY: run lab quick test bench lint packages
+.PHONY: run lab quick test bench lint packages test-images
 
 run: .venv/product
 	$(BIN)/space-kernels setup
@@ -16,22 +18,24 @@ lab: .venv/lab
 	$(BIN)/jupyter lab examples/tour.ipynb
 
 quick: lint .venv/bin/vault
-	$(BIN)/pytest -q
+	$(AS_ROOT) $(BIN)/pytest -q
 
-test: lint .venv/bin/vault
-	scripts/in-parallel '$(BIN)/python -m tests.support.cache' '$(BIN)/python -m tests.kvm_host.parts'
-	scripts/in-parallel '$(BIN)/pytest -q && $(BIN)/pytest -q --lane qemu' \
+test: lint .venv/bin/vault test-images
+	scripts/in-parallel '$(AS_ROOT) $(BIN)/pytest -q && $(AS_ROOT) $(BIN)/pytest -q --lane qemu' \
 		'$(WITH_KVM) -m pytest -q --lane firecracker'
 
-bench: .venv/dev
-	$(BIN)/python -m tests.bench --lane process
-	$(BIN)/python -m tests.bench --lane qemu
+bench: test-images
+	$(AS_ROOT) $(BIN)/python -m tests.bench --lane process
+	$(AS_ROOT) $(BIN)/python -m tests.bench --lane qemu
 	$(WITH_KVM) -m tests.bench --lane firecracker
 
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+test-images: .venv/dev
+	scripts/in-parallel '$(BIN)/python -m tests.support.cache' '$(BIN)/python -m tests.kvm_host.parts'
 
 packages:
 	@scripts/install-packages $(PACKAGES)

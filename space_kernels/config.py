@@ -1,10 +1,14 @@
 """config.toml: the choice of VMM, and the profiles that become kernelspecs."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from space_kernels import config_values as values
+from space_kernels.egress.rules import read_rule
+from space_kernels.egress.secrets import Secret, read_secrets
+from space_kernels.egress.settings import Settings, read_network
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.units import GIB, MIB
 
@@ -28,6 +32,10 @@ class Profile:
     idle_suspend: float = 1800.0
     checkpoint_every: float = 60.0
     keep: float = 7 * 86400.0
+    # Rules in their written form, which is also how snapshots keep them.
+    allow: tuple[str, ...] = ()
+    deny: tuple[str, ...] = ()
+    package_index: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,7 +46,10 @@ class Snapshots:
 
 
 DEFAULT_PRELOAD = ("numpy", "pandas", "matplotlib")
-BUILT_IN = {"python": Profile("python", "Python (microVM)")}
+BUILT_IN = {
+    "python": Profile("python", "Python (microVM)"),
+    "python-pip": Profile("python-pip", "Python with pip (microVM)", pool=1, package_index=True),
+}
 
 
 @dataclass(frozen=True)
@@ -47,7 +58,12 @@ class Config:
     firecracker: Path | None = None
     profiles: Mapping[str, Profile] = field(default_factory=lambda: BUILT_IN)
     snapshots: Snapshots = Snapshots()
+    network: Settings = field(default_factory=Settings)
+    secrets: Mapping[str, tuple[Secret, ...]] = field(default_factory=dict)  # by profile
     private_paths: tuple[str, ...] = ()  # all that the file names, which no workspace may show
+
+    def needs_network(self, profile: Profile) -> bool:
+        return bool(profile.allow or profile.package_index or self.secrets.get(profile.name))
 
     def profile(self, name: str) -> Profile:
         if name.lower() not in self.profiles:
@@ -58,6 +74,7 @@ class Config:
         return self.profiles[name.lower()]
 
 
+_rules = values.list_of(lambda value, place: str(read_rule(value, place)))
 _PROFILE_KEYS: dict[str, values.Reader] = {
     "display_name": values.text,
     "image": values.text,
@@ -71,6 +88,9 @@ _PROFILE_KEYS: dict[str, values.Reader] = {
     "idle_suspend": values.duration(can_be_off=True),
     "checkpoint_every": values.duration(can_be_off=True),
     "keep": values.duration(can_be_off=False),
+    "allow": _rules,
+    "deny": _rules,
+    "package_index": values.switch,
     "workspace": values.choice("rw", "ro", "none"),
     "workspace_root": values.choice("notebook", "project"),
     "workspace_show": values.list_of(values.matching(r"\.(?!\.$)[^/*]+", 'a name such as ".git"')),
@@ -84,45 +104,65 @@ _key_setting = values.matching(
 )
 
 
-def _profiles(value: object, place: str) -> dict[str, Profile]:
-    given: dict[str, Profile] = {}
-    for spelt, settings in values.table(value, place).items():
-        name = _profile_name(spelt, "A profile's name").lower()  # Jupyter ignores case
-        if name in given:
-            raise SpaceKernelsError(f"Two profiles are named {name!r}.", "Rename one of them.")
-        base = BUILT_IN.get(name) or Profile(name, f"{spelt} (microVM)")
-        given[name] = replace(base, **values.fields(settings, f"{place}.{spelt}", _PROFILE_KEYS))
-    return BUILT_IN | given
+class _Reader:
+    """Reads one file, whose paths are relative to `folder`."""
 
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._named: list[Path] = []
+        self._secrets: dict[str, tuple[Secret, ...]] = {}
 
-def parse_config(data: bytes, folder: Path) -> Config:
-    """Paths in the file are relative to `folder`."""
+    def config(self, document: object) -> Config:
+        readers: dict[str, values.Reader] = {
+            "vmm": values.choice("auto", "firecracker", "qemu"),
+            "firecracker": self._path,
+            "profiles": self._profiles,
+            "snapshots": self._snapshots,
+            "network": functools.partial(read_network, base=self._folder),
+        }
+        config = Config(**values.fields(document, "", readers), secrets=self._secrets)
+        secret_files = (secret.file for each in self._secrets.values() for secret in each)
+        named = filter(None, (*self._named, *secret_files, config.network.ca_file))
+        return replace(config, private_paths=tuple(map(str, named)))
 
-    named: list[str] = []
+    def _path(self, value: object, place: str) -> Path:
+        self._named.append(self._folder / Path(_local_path(value, place)).expanduser())
+        return self._named[-1]
 
-    def path(value: object, place: str) -> Path:
-        found = folder / Path(_local_path(value, place)).expanduser()
-        named.append(str(found))
-        return found
+    def _key(self, value: object, place: str) -> str:
+        setting: str = _key_setting(value, place)
+        if setting.startswith("file:"):
+            self._path(setting.removeprefix("file:"), place)
+        return setting
 
-    def key(value: object, place: str) -> str:
-        kind, _, rest = _key_setting(value, place).partition(":")
-        if kind == "file":
-            path(rest, place)
-        return f"{kind}:{rest}"
-
-    def snapshots(value: object, place: str) -> Snapshots:
-        readers = {"store": path, "key": key, "quota": values.size(least=MIB)}
+    def _snapshots(self, value: object, place: str) -> Snapshots:
+        readers = {"store": self._path, "key": self._key, "quota": values.size(least=MIB)}
         return Snapshots(**values.fields(value, place, readers))
 
-    readers: dict[str, values.Reader] = {
-        "vmm": values.choice("auto", "firecracker", "qemu"),
-        "firecracker": path,
-        "profiles": _profiles,
-        "snapshots": snapshots,
-    }
-    settings = values.fields(values.parse_toml(data), "", readers)
-    return Config(**settings, private_paths=tuple(named))
+    def _profiles(self, value: object, place: str) -> dict[str, Profile]:
+        readers = _PROFILE_KEYS | {"secrets": functools.partial(read_secrets, base=self._folder)}
+        given: dict[str, Profile] = {}
+        for spelt, table in values.table(value, place).items():
+            name = _profile_name(spelt, "A profile's name").lower()  # Jupyter ignores case
+            if name in given:
+                raise SpaceKernelsError(f"Two profiles are named {name!r}.", "Rename one of them.")
+            settings = values.fields(table, f"{place}.{spelt}", readers)
+            self._secrets[name] = settings.pop("secrets", ())
+            given[name] = replace(
+                BUILT_IN.get(name) or Profile(name, f"{spelt} (microVM)"), **settings
+            )
+            for secret in self._secrets[name]:
+                if secret.name in (*given[name].env, *given[name].pass_env):
+                    raise SpaceKernelsError(
+                        f"{place}.{spelt} has {secret.name} both as a secret and as a variable.",
+                        "Take it out of env and pass_env, which would give the kernel its value.",
+                    )
+        return BUILT_IN | given
+
+
+@functools.lru_cache(maxsize=4)  # the daemon reads the file at every start
+def parse_config(data: bytes, folder: Path) -> Config:
+    return _Reader(folder).config(values.parse_toml(data))
 
 
 def load_config(file: Path) -> Config:

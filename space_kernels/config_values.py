@@ -79,6 +79,12 @@ def choice(*options: str) -> Reader:
     return read
 
 
+def switch(value: object, place: str) -> bool:
+    if str(value).strip().lower() not in ("true", "false"):
+        raise wrong(value, place, "true or false")
+    return str(value).strip().lower() == "true"
+
+
 def whole_number(least: int, most: int) -> Reader:
     def read(value: object, place: str) -> int:
         digits = re.fullmatch(r"([0-9]{1,9})(\.0)?", str(value).strip())

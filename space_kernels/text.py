@@ -17,12 +17,7 @@ def last_lines(data: bytes, count: int = 25) -> str:
     return "\n".join(printable(data[-8192:].decode(errors="replace")).splitlines()[-count:])
 
 
-def file_tail(path: Path, up_to: bytes | None = None) -> str:
-    try:
-        with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - 16384))
-            data = file.read(16384)
-            end = data.find(b"\n", data.index(up_to)) if up_to and up_to in data else len(data)
-            return last_lines(data[:end])
-    except FileNotFoundError:
-        return ""
+def file_tail(path: Path) -> str:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 8192))
+        return last_lines(file.read(8192))

@@ -44,7 +44,8 @@ def installed(wheel):
         shared = host.paths.data.resolve()
         host.paths.data.unlink()
         shutil.copytree(shared, host.paths.data, symlinks=True, copy_function=os.link)
-        host.paths.config_file.write_text(f'vmm = "qemu"\n[profiles.python]\n{SMALL}pool = 1')
+        profiles = (f"[profiles.{name}]\n{SMALL}pool = 1\n" for name in ("python", "python-pip"))
+        host.paths.config_file.write_text('vmm = "qemu"\n' + "".join(profiles))
         done = host.run("space-kernels", "setup")
         assert done.returncode == 0, done.stderr
         yield host

@@ -10,6 +10,7 @@ from space_kernels import kernelspecs, programs
 from space_kernels.cli.terminal import json_option, say_json, say_table
 from space_kernels.client import Client
 from space_kernels.config import Config, Profile, load_config
+from space_kernels.egress.namespaces import host_obstacle
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.images import bootstrap
 from space_kernels.images.library import Library
@@ -39,6 +40,12 @@ def _kvm() -> str:
     return "The CPU offers it, and /dev/kvm opens."
 
 
+def _network() -> str:
+    if obstacle := host_obstacle():
+        raise obstacle
+    return "Kernels can be given a network."
+
+
 def _build_tools() -> str:
     bootstrap.check_host()
     return "Images can be built."
@@ -66,6 +73,7 @@ def findings(paths: Paths) -> Iterator[Finding]:
     yield _examine("kvm", _kvm, failure="warning")
     yield _examine("disks", lambda: str(programs.require("mke2fs")))
     yield _examine("builds", _build_tools, failure="warning")
+    yield _examine("network", _network, failure="warning")
     running = Client(paths).is_running()
     yield Finding("daemon", "ok", "Running." if running else "It starts when first needed.")
     try:

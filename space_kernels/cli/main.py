@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from space_kernels.cli import daemon, doctor, images, kernels, run, setup, snapshots
+from space_kernels.cli import daemon, doctor, images, kernels, network, run, setup, snapshots
 from space_kernels.cli.terminal import say
 from space_kernels.errors import SpaceKernelsError
 
@@ -32,6 +32,7 @@ class _Commands(click.Group):
         images.image,
         *kernels.COMMANDS,
         *snapshots.COMMANDS,
+        *network.COMMANDS,
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )

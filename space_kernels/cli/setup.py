@@ -6,6 +6,7 @@ from space_kernels import kernelspecs, programs
 from space_kernels.cli.terminal import say, step
 from space_kernels.client import Client
 from space_kernels.config import Config, load_config
+from space_kernels.egress.namespaces import host_obstacle
 from space_kernels.images.build import build_image, default_recipe
 from space_kernels.images.library import Library
 from space_kernels.paths import Paths
@@ -37,7 +38,11 @@ def setup() -> None:
 
     client = Client(paths)
     _retire_outdated_daemon(client)
-    for name in config.profiles:
+    no_network = host_obstacle()
+    for name, profile in config.profiles.items():
+        if no_network and config.needs_network(profile):
+            say(f"Warning: The profile {name!r} cannot start here. {no_network}", err=True)
+            continue
         with step(f"Warming the profile {name!r}") as progress:
             client.call("prepare", progress, profile=name, recheck_host=True)
 

@@ -20,6 +20,7 @@ from space_kernels import files
 from space_kernels.daemon.kernel import Kernel, Launch
 from space_kernels.daemon.lifecycle import Event
 from space_kernels.daemon.service import Service
+from space_kernels.egress.rules import read_rule
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.revision import revision
 
@@ -170,6 +171,24 @@ class Call(web.RequestHandler):
 
     async def _call_rotate_key(self, to: str | None = None) -> None:
         await asyncio.to_thread(self._service.archive.rotate_key, to)
+
+    async def _call_egress_log(self, kernel: str) -> list[str]:
+        return self._service.find(kernel).body.uplink.log
+
+    async def _call_egress_rule(self, kernel: str, rule: str, allow: bool) -> None:
+        await self._service.find(kernel).add_rule(read_rule(rule, "The rule"), allow=allow)
+
+    async def _call_forward(self, kernel: str, port: int, host_port: int = 0) -> int:
+        return await self._service.find(kernel).forward(port, host_port)
+
+    async def _call_secret_set(self, name: str, value: str) -> None:
+        await asyncio.to_thread(self._service.archive.set_secret, name, bytes.fromhex(value))
+
+    async def _call_secret_list(self) -> list[str]:
+        return await asyncio.to_thread(self._service.archive.secrets().names)
+
+    async def _call_secret_remove(self, name: str) -> None:
+        await asyncio.to_thread(self._service.archive.secrets().remove, name)
 
 
 def _connection_info(kernel: Kernel) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from space_kernels.config import Config, load_config
 from space_kernels.daemon.pins import Pins
 from space_kernels.daemon.records import Records
 from space_kernels.daemon.stored import Record
+from space_kernels.egress.secret_store import SecretStore
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.paths import Paths, private_folder
 from space_kernels.snapshots import keys
@@ -20,6 +21,7 @@ from space_kernels.vmm.base import DISK, MEMORY
 
 UNDO = "before-rollback"
 _TEMPLATE = "template "  # begins the kernel name under which a template's memory is stored
+_DEFAULT_KEY = "snapshot.key"
 _PRUNE_SECONDS = 300
 _DEFAULT_KEEP = 7 * 86400
 log = logging.getLogger(__name__)
@@ -51,15 +53,29 @@ class Archive:
     def config(self) -> Config:
         return load_config(self.paths.config_file)
 
-    def store(self, *, writing: bool = False) -> Store:
+    def _location(self) -> tuple[Path, keys.Key]:
         settings = self.config().snapshots
-        default_key = self.paths.config / "snapshot.key"
-        key = keys.open_key(settings.key or f"file:{default_key}", self.paths.config)
-        self._store = store = Store(settings.store or self.paths.snapshots, key)
+        key = keys.open_key(settings.key or f"file:{_DEFAULT_KEY}", self.paths.config)
+        return settings.store or self.paths.snapshots, key
+
+    def store(self, *, writing: bool = False) -> Store:
+        self._store = store = Store(*self._location())
+        key_file = self.paths.config / _DEFAULT_KEY
         with self._key_lock:
-            if writing and not settings.key and store.is_new() and not default_key.exists():
-                keys.generate_key_file(default_key)
+            if (
+                writing
+                and not (self.config().snapshots.key or key_file.exists())
+                and store.is_new()
+            ):
+                keys.generate_key_file(key_file)
         return store
+
+    def secrets(self) -> SecretStore:
+        return SecretStore(*self._location())
+
+    def set_secret(self, name: str, value: bytes) -> None:
+        self.store(writing=True)
+        self.secrets().set(name, value)
 
     def snapshots(self, kernel_id: str | None = None) -> list[Summary]:
         store = self.store()

@@ -12,12 +12,15 @@ from collections.abc import Awaitable, Callable, Mapping
 
 from space_kernels.daemon import saving
 from space_kernels.daemon.archive import Archive
+from space_kernels.daemon.networks import Networks
 from space_kernels.daemon.sandbox import Sandbox
 from space_kernels.daemon.saving import Capture, Unpacked
 from space_kernels.daemon.sharing import FileService
 from space_kernels.daemon.startup import HOME, Startup, guest_key, passed_environment
-from space_kernels.daemon.stored import Record
+from space_kernels.daemon.stored import Moment, Record
 from space_kernels.daemon.templates import Template
+from space_kernels.daemon.uplink import Uplink
+from space_kernels.egress.decisions import OnBlocked
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.snapshots.store import Summary
 
@@ -28,8 +31,11 @@ log = logging.getLogger(__name__)
 
 
 class Body:
-    def __init__(self, record: Record, archive: Archive) -> None:
-        self.record, self._archive = record, archive
+    def __init__(
+        self, record: Record, archive: Archive, networks: Networks, on_blocked: OnBlocked
+    ) -> None:
+        self.record, self._archive, self._networks = record, archive, networks
+        self.uplink = Uplink(record, archive, networks, on_blocked)
         self.sandbox: Sandbox | None = None
         self.template: Template | None = None  # while the VM is the clone that it began as
         self.on_record = record.snapshot is not None
@@ -53,6 +59,7 @@ class Body:
     async def adopt_clone(self, sandbox: Sandbox, template: Template) -> None:
         self.sandbox, self.template = sandbox, template
         self._serve_files(sandbox)
+        await self.uplink.switch_to(await self.uplink.prepare(sandbox))
         if share := self.record.blueprint.share:
             await sandbox.order("share", path=share.root)
 
@@ -77,7 +84,11 @@ class Body:
     async def claim(self, cwd: str, client_env: Mapping[str, str]) -> None:
         blueprint, sandbox = self.record.blueprint, self.live
         cwd = blueprint.share.cwd(cwd) if blueprint.share else HOME
-        await self._startup(sandbox).claim(cwd, passed_environment(blueprint.profile, client_env))
+        provided = await self.uplink.variables()
+        env = {name: value for name, value in provided.items() if name not in blueprint.profile.env}
+        await self._startup(sandbox).claim(
+            cwd, env | passed_environment(blueprint.profile, client_env)
+        )
         self.record.session = sandbox.session
         blueprint.kernel_info.update(sandbox.kernel_info)
 
@@ -93,12 +104,12 @@ class Body:
     def _pin(self, sandbox: Sandbox) -> None:
         self._archive.store(writing=True)
         if template := self.template:
-            self._put_on_record()  # first, so that no pin is ever without a record
+            self.put_on_record()  # first, so that no pin is ever without a record
             self._archive.pins.pin(template.folder, template.vmm)
             if not sandbox.parent and sandbox.vm.writes_diffs:
                 sandbox.parent = self._archive.base_of(template.folder)
 
-    def _put_on_record(self) -> None:
+    def put_on_record(self) -> None:
         self._archive.records.put(self.record)
         self.on_record = True
 
@@ -117,9 +128,8 @@ class Body:
         await self.live.order("nothing", set_clock=True)
 
     async def capture(self, *, busy: bool, last: bool) -> None:
-        self._captured = await saving.capture(
-            self.live, self.record.blueprint, busy=busy, last=last
-        )
+        moment = Moment(self.record.blueprint, busy, self.uplink.names)
+        self._captured = await saving.capture(self.live, moment, last=last)
 
     async def store(self, name: str | None) -> Summary:
         summary = await asyncio.to_thread(self._store, name)
@@ -136,7 +146,7 @@ class Body:
         record.snapshot, record.saved = summary.id, summary.created
         record.exact = bool(captured.moment.epoch)
         try:
-            self._put_on_record()
+            self.put_on_record()
         except SpaceKernelsError:
             record.exact = False  # the VM will run on
             raise
@@ -144,6 +154,7 @@ class Body:
 
     async def discard(self) -> None:
         sandbox, self.sandbox, self.template, self._frozen_at = self.sandbox, None, None, None
+        await self.uplink.switch_to(None)
         if sandbox:
             await sandbox.destroy()
 
@@ -159,8 +170,10 @@ class Body:
             raise SpaceKernelsError(
                 "That snapshot is of an earlier kernel with this id.", "Fork it instead."
             )
-        sandbox = await source.start(exact=exact)
+        sandbox = await source.start(self._networks, exact=exact)
+        gateway = None
         try:
+            gateway = await self.uplink.prepare(sandbox, source.moment.names)
             sandbox.session, sandbox.key = record.session, guest_key(record.blueprint.kernel)
             sandbox.has_process = sandbox.keeps_messages = True
             self._serve_files(sandbox)
@@ -169,11 +182,14 @@ class Body:
                 await self._startup(sandbox).individualise()
                 record.session = sandbox.session
             record.snapshot, record.saved, record.exact = source.snapshot, saved, False
-            await asyncio.to_thread(self._put_on_record)
+            await asyncio.to_thread(self.put_on_record)
         except BaseException:
+            if gateway:
+                await gateway.close()
             await sandbox.destroy()
             raise
         await self.discard()
         self.sandbox = sandbox
+        await self.uplink.switch_to(gateway)
         if source.moment.busy and not exact:
             sandbox.await_rewound_cell()

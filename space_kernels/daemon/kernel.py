@@ -13,9 +13,11 @@ from space_kernels.daemon.archive import UNDO, Archive
 from space_kernels.daemon.body import Body, NewSandbox
 from space_kernels.daemon.front import Front
 from space_kernels.daemon.lifecycle import Event, State, Step, plan
+from space_kernels.daemon.networks import Networks
 from space_kernels.daemon.saving import Unpacked
 from space_kernels.daemon.schedule import Schedule
 from space_kernels.daemon.stored import Record
+from space_kernels.egress.rules import Rule
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.link.streams import Stream
 from space_kernels.snapshots.store import Summary
@@ -34,9 +36,9 @@ class Launch:
 
 
 class Kernel:
-    def __init__(self, record: Record, archive: Archive) -> None:
+    def __init__(self, record: Record, archive: Archive, networks: Networks) -> None:
         self.record, self.id = record, record.id
-        self.body = Body(record, archive)
+        self.body = Body(record, archive, networks, self._blocked)
         self.front = Front(record, archive.paths.sockets, self)
         self.relay = self.front.relay
         self.state = State.SUSPENDED if record.snapshot else State.RUNNING
@@ -195,6 +197,19 @@ class Kernel:
             self.fell_back("A rollback was asked for")
         self._serve_clients()
 
+    async def add_rule(self, rule: Rule, *, allow: bool) -> None:
+        await self.body.uplink.require_network()
+        self.body.uplink.add_rule(rule, allow=allow)  # at once, even during a snapshot
+        async with self._turn(alive=False):
+            if self.body.on_record:
+                await asyncio.to_thread(self.body.put_on_record)
+
+    async def forward(self, guest_port: int, host_port: int) -> int:
+        await self.body.uplink.require_network()
+        async with self._turn():
+            await self._apply(Event.RESUME)
+            return await self.body.uplink.forward(guest_port, host_port)
+
     def signal(self, number: int, *, leaving: bool = False) -> None:
         """`leaving` marks the interrupt with which Jupyter begins each shutdown."""
         if self.exit_code is not None:
@@ -282,7 +297,10 @@ class Kernel:
         if self.busy and self.state is State.RUNNING:
             self.worked()
 
-    # What the sandbox reports.
+    # What the sandbox and its network report.
+
+    def _blocked(self, what: str, rule: str | None) -> None:
+        self.relay.notify(notices.blocked(what, rule, self.id))
 
     def messages_arrived(self) -> None:
         self.relay.pump_soon()

@@ -14,18 +14,20 @@ import zmq
 from tornado import httpserver, netutil
 
 from space_kernels.daemon.api import Activity, application
+from space_kernels.daemon.networks import Networks
 from space_kernels.daemon.service import Service, clear_vms
 from space_kernels.daemon.templates import TemplateSource, VmTemplates
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.paths import Paths, private_folder
 from space_kernels.revision import revision
 
+Templates = Callable[[Paths, Networks], TemplateSource]
 _IDLE_SECONDS = 3600  # then the pools' memory is given back
 _MOST_DESCRIPTORS = 16384  # Firecracker inherits this, and sizes a table by it
 
 
 async def _serve(
-    paths: Paths, templates: TemplateSource, idle_seconds: float | None, ready: Callable[[], None]
+    paths: Paths, templates: Templates, idle_seconds: float | None, ready: Callable[[], None]
 ) -> None:
     service = Service(paths, templates)
     service.recover()
@@ -44,7 +46,7 @@ async def _serve(
 
 def run_daemon(
     paths: Paths,
-    templates: TemplateSource | None = None,
+    templates: Templates = VmTemplates,
     *,
     on_demand: bool = False,
     ready: Callable[[], None] = lambda: None,
@@ -66,7 +68,7 @@ def run_daemon(
             ) from None
         idle_seconds = _IDLE_SECONDS if on_demand else None
         try:
-            asyncio.run(_serve(paths, templates or VmTemplates(paths), idle_seconds, ready))
+            asyncio.run(_serve(paths, templates, idle_seconds, ready))
         finally:
             clear_vms(paths)
             with contextlib.suppress(OSError):

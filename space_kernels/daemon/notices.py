@@ -1,5 +1,6 @@
-"""What a notebook is told when its kernel runs into one of the profile's limits."""
+"""What a notebook is told when its kernel meets a limit, is blocked or is rewound."""
 
+import shlex
 import time
 
 from space_kernels.config import Profile
@@ -20,10 +21,18 @@ def out_of_memory(profile: Profile) -> str:
 
 
 def rewound(cause: str, to: float) -> str:
+    moment = time.strftime("%F %T %Z", time.localtime(to))
     return (
-        f"{cause}, so this kernel is back where it was at {time.strftime('%F %T %Z', time.localtime(to))}. "
-        "Any cell that was running then carries on. Workspace files were not rewound."
+        f"{cause}, so this kernel is back where it was at {moment}. Any cell that was running "
+        "then carries on. Workspace files were not rewound."
     )
+
+
+def blocked(what: str, rule: str | None, kernel_id: str) -> str:
+    if rule is None:
+        return f"The network refused {what}."
+    command = shlex.join(["space-kernels", "egress", "allow", kernel_id, rule])
+    return f"Blocked {what}. To allow it, run on the host: {command}"
 
 
 def about(message: Message, profile: Profile) -> str | None:

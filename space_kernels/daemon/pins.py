@@ -61,7 +61,7 @@ class Pins:
     def vmm_for(self, blueprint: Blueprint, config: Config) -> base.Vmm:
         if config.vmm not in ("auto", blueprint.vmm):
             raise SpaceKernelsError(
-                f"The snapshot was taken on {blueprint.vmm}, and config.toml asks for {config.vmm}.",
+                f"The snapshot is from {blueprint.vmm}, and config.toml asks for {config.vmm}.",
                 f'Set vmm = "auto" to resume it. {_KEPT}',
             )
         if not self.folder(blueprint).exists():

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import json
-import logging
 import shutil
 import time
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 
 from space_kernels.daemon.connection import Connection
 from space_kernels.daemon.sharing import FileService
+from space_kernels.egress.namespaces import Namespace
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.link.endpoint import HostEndpoint
 from space_kernels.link.jupyter import Message, compose, json_object
@@ -22,7 +22,6 @@ from space_kernels.vmm.base import Vm
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 600  # importing a large library under emulation takes minutes
-log = logging.getLogger(__name__)
 _OWN_SESSION = "space-kernels"
 _LARGEST_BACKLOG = 16 * 2**20
 _JUPYTER_STREAMS = (Stream.CONTROL, Stream.STDIN, Stream.SHELL, Stream.IOPUB)
@@ -45,8 +44,10 @@ class Owner(Protocol):
 
 
 class Sandbox:
-    def __init__(self, vm: Vm, link: HostEndpoint | None = None) -> None:
-        self.vm = vm
+    def __init__(
+        self, vm: Vm, namespace: Namespace | None = None, link: HostEndpoint | None = None
+    ) -> None:
+        self.vm, self.namespace = vm, namespace
         self.owner: Owner | None = None  # with none, the kernel's messages are ours
         self.files: FileService | None = None
         self.session = ""
@@ -71,9 +72,8 @@ class Sandbox:
         vm.process.exited.add_done_callback(lambda _: self._vm_exited())
 
     def _vm_exited(self) -> None:
-        if not self.failure:
-            log.warning("VM %d exited with status %d", self.vm.process.pid, self.vm.process.exited.result())
-        self._fail("The VM stopped.", "Run `space-kernels doctor` if this happens again.")
+        cause = f"The VM stopped (status {self.vm.process.exited.result()})."
+        self._fail(cause, "Run `space-kernels doctor` if this happens again.")
 
     def _broke_protocol(self, error: Exception) -> None:
         self._fail(f"The guest broke the link's protocol: {error}.", "Restart the kernel.")
@@ -96,6 +96,8 @@ class Sandbox:
             await self.vm.process.kill()
         finally:
             self.vm.close()
+            if self.namespace:
+                self.namespace.close()
             shutil.rmtree(self.vm.process.folder, ignore_errors=True)
 
     async def until(self, found: Callable[[], T | None], seconds: float = PATIENCE_SECONDS) -> T:

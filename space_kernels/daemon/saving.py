@@ -1,19 +1,20 @@
 """Turns a frozen VM into a snapshot, and a snapshot into a VM."""
 
 import asyncio
-import contextlib
 import os
-import shutil
-import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from space_kernels import files
 from space_kernels.daemon import stored
 from space_kernels.daemon.archive import Archive
+from space_kernels.daemon.networks import Networks
+from space_kernels.daemon.new_vm import new_setting
 from space_kernels.daemon.sandbox import Sandbox
-from space_kernels.daemon.stored import Blueprint, Moment, StreamState
+from space_kernels.daemon.stored import Moment, StreamState
 from space_kernels.link.endpoint import HostEndpoint
 from space_kernels.snapshots.store import (
     Changes,
@@ -42,7 +43,7 @@ def _mark_saved(disk: Path) -> None:
     os.utime(disk, (0, 0))  # any later write moves the time, however coarse the clock
 
 
-async def capture(sandbox: Sandbox, blueprint: Blueprint, *, busy: bool, last: bool) -> Capture:
+async def capture(sandbox: Sandbox, moment: Moment, *, last: bool) -> Capture:
     """The VM must be frozen. After the `last` capture it will not run again."""
     taken, folder = time.time(), sandbox.vm.process.folder
     await sandbox.vm.capture()
@@ -55,7 +56,7 @@ async def capture(sandbox: Sandbox, blueprint: Blueprint, *, busy: bool, last: b
     sandbox.disk_in_parent = False  # until the store has it
     _mark_saved(folder / DISK)
     if not last:
-        return Capture(Moment(blueprint, busy), taken, disk)
+        return Capture(moment, taken, disk)
     if sandbox.files:
         await sandbox.files.drain()
     link = sandbox.connection.endpoint
@@ -65,7 +66,7 @@ async def capture(sandbox: Sandbox, blueprint: Blueprint, *, busy: bool, last: b
         )
         for out, in_ in zip(link.senders, link.receivers, strict=True)
     ]
-    return Capture(Moment(blueprint, busy, link.epoch, streams), taken, disk)
+    return Capture(msgspec.structs.replace(moment, epoch=link.epoch, streams=streams), taken, disk)
 
 
 def save(
@@ -141,25 +142,20 @@ class Unpacked:
         for file in self._files.values():
             file.close()
 
-    async def start(self, *, exact: bool) -> Sandbox:
+    async def start(self, networks: Networks, *, exact: bool) -> Sandbox:
         """With `exact`, the link carries on from the snapshot. Otherwise it starts a new epoch."""
-        folder = Path(tempfile.mkdtemp(dir=self._archive.paths.vms, prefix=""))
-        profile = self.moment.blueprint.profile
-        with contextlib.ExitStack() as undo:
-            undo.callback(shutil.rmtree, folder)
+        blueprint = self.moment.blueprint
+        shape = base.Shape(blueprint.profile.vcpus, blueprint.profile.memory, blueprint.network)
+        fds = tuple(file.fd for file in self._files.values())
+        async with new_setting(self._archive.paths.vms, shape, networks, inherit=fds) as setting:
+            folder = setting.folder
             for name in base.READ_ONLY_DISKS:
                 (folder / name).symlink_to(self._pins / name)
             for name, file in self._files.items():
                 (folder / name).symlink_to(file.path)
             await asyncio.to_thread(self._store.restore, self.snapshot, DISK, folder / DISK)
             _mark_saved(folder / DISK)
-            setting = base.Setting(
-                folder,
-                base.Shape(profile.vcpus, profile.memory),
-                tuple(f.fd for f in self._files.values()),
-            )
-            vm = await self.vmm.restore(setting)
-            undo.pop_all()
-        sandbox = Sandbox(vm, _endpoint(self.moment) if exact and self.moment.epoch else None)
+            link = _endpoint(self.moment) if exact and self.moment.epoch else None
+            sandbox = Sandbox(await self.vmm.restore(setting), setting.namespace, link)
         sandbox.parent, sandbox.disk_in_parent = self.snapshot, True
         return sandbox

@@ -2,18 +2,22 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import secrets
 import shutil
 import time
 import uuid
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+
+import msgspec
 
 from space_kernels import off_limits
 from space_kernels.config import Config, Profile, load_config
 from space_kernels.daemon.archive import Archive, resolve_snapshot
 from space_kernels.daemon.kernel import Kernel, Launch
 from space_kernels.daemon.lifecycle import Event
+from space_kernels.daemon.networks import Networks
 from space_kernels.daemon.pool import Pool
 from space_kernels.daemon.sandbox import Sandbox
 from space_kernels.daemon.saving import Unpacked
@@ -51,13 +55,23 @@ def clear_vms(paths: Paths) -> None:
 def _blueprint(template: Template, share: Share | None) -> Blueprint:
     vmm = template.vmm
     return Blueprint(
-        template.profile, template.kernel, share, vmm.name, vmm.fingerprint, {}, template.key
+        template.profile,
+        template.kernel,
+        share,
+        vmm.name,
+        vmm.fingerprint,
+        {},
+        template.network,
+        template.key,
     )
 
 
 class Service:
-    def __init__(self, paths: Paths, templates: TemplateSource) -> None:
-        self.paths, self.templates = paths, templates
+    def __init__(
+        self, paths: Paths, templates: Callable[[Paths, Networks], TemplateSource]
+    ) -> None:
+        self.paths, self.networks = paths, Networks(paths)
+        self.templates = templates(paths, self.networks)
         self.kernels: dict[str, Kernel] = {}
         self.pools: dict[str, Pool] = {}
         self.archive = Archive(paths, self._snapshots_in_use)
@@ -81,7 +95,7 @@ class Service:
             if record not in kept:
                 self.archive.end(record)
                 continue
-            kernel = self.kernels[record.id] = Kernel(record, self.archive)
+            kernel = self.kernels[record.id] = Kernel(record, self.archive, self.networks)
             if not record.exact:
                 kernel.fell_back("Its daemon or its host stopped")
         self.archive.tidy_soon()
@@ -139,7 +153,12 @@ class Service:
             config = load_config(self.paths.config_file)
             profile = config.profile(kernel.record.blueprint.profile.name)
             pool = await self._pool(config, profile, lambda text: None)
-            kernel.record.blueprint = _blueprint(pool.template, kernel.record.blueprint.share)
+            old, new = (
+                kernel.record.blueprint,
+                _blueprint(pool.template, kernel.record.blueprint.share),
+            )
+            rules = dataclasses.replace(new.profile, allow=old.profile.allow, deny=old.profile.deny)
+            kernel.record.blueprint = msgspec.structs.replace(new, profile=rules)
             return await pool.take(), pool.template
 
         await kernel.launch(launch, new_vm)
@@ -148,7 +167,7 @@ class Service:
         if self.closing:
             raise SpaceKernelsError("The daemon is stopping.", "Try again.")
         record = Record(kernel_id, key, secrets.token_hex(4), time.time(), blueprint)
-        kernel = self.kernels[kernel_id] = Kernel(record, self.archive)
+        kernel = self.kernels[kernel_id] = Kernel(record, self.archive, self.networks)
         return kernel
 
     async def stop(self, kernel: Kernel) -> None:
@@ -197,9 +216,12 @@ class Service:
         forks: list[Kernel] = []
         with self._using(origin):
             source = await asyncio.to_thread(Unpacked, self.archive, origin.id)
+            blueprint = source.moment.blueprint
+            parent = self.kernels.get(origin.kernel)
+            if parent and parent.record.blueprint.template == blueprint.template:
+                blueprint = parent.record.blueprint  # with the rules that hold now
             try:
                 for _ in range(count):
-                    blueprint = source.moment.blueprint
                     forks.append(self._add(str(uuid.uuid4()), secrets.token_hex(16), blueprint))
                     forks[-1].record.lasting = True
                     await forks[-1].start_as_fork(source, origin.created)
@@ -235,4 +257,5 @@ class Service:
                 await kernel.stop(keep=True)
             else:
                 await self.stop(kernel)
+        await self.networks.close()
         await self.archive.tidied()

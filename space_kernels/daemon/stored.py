@@ -25,6 +25,7 @@ class Blueprint(msgspec.Struct, frozen=True):
     vmm: str
     fingerprint: dict[str, str]
     kernel_info: dict[str, Any]
+    network: bool
     template: str  # names the folder that pins its disks and its Firecracker
 
 
@@ -41,6 +42,7 @@ class Moment(msgspec.Struct, frozen=True):
 
     blueprint: Blueprint
     busy: bool
+    names: bytes  # the addresses that the guest was given for the names it looked up
     # The host's end of the link, for a snapshot after which the guest did not run on.
     epoch: bytes = b""
     streams: list[StreamState] = []

@@ -6,8 +6,6 @@ import hashlib
 import json
 import logging
 import os
-import shutil
-import tempfile
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,12 +13,14 @@ from typing import Protocol
 
 from space_kernels import files, programs
 from space_kernels.config import Config, Profile
+from space_kernels.daemon.networks import Networks
+from space_kernels.daemon.new_vm import new_setting
 from space_kernels.daemon.sandbox import Sandbox
 from space_kernels.daemon.startup import Startup
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.images import cpio
 from space_kernels.images.library import GuestKernel, Image, Library
-from space_kernels.paths import Paths, private_folder
+from space_kernels.paths import Paths
 from space_kernels.programs import Progress
 from space_kernels.vmm import base, host
 from space_kernels.vmm.choice import Choice, choose_vmm
@@ -50,6 +50,9 @@ class Template(Protocol):
     @property
     def profile(self) -> Profile: ...
 
+    @property
+    def network(self) -> bool: ...
+
     async def clone(self) -> Sandbox:
         """A new VM whose kernel is running, but is not yet individualised."""
 
@@ -77,7 +80,13 @@ def guest_code() -> bytes:
 
 @functools.cache
 def _code_digest() -> str:
-    shaping = ("daemon/dialects.py", "daemon/startup.py", "daemon/templates.py", "vmm/*.py")
+    shaping = (
+        "daemon/dialects.py",
+        "daemon/startup.py",
+        "daemon/templates.py",
+        "egress/layout.py",
+        "vmm/*.py",
+    )
     host_code = [p.read_bytes() for pattern in shaping for p in sorted(_PACKAGE.glob(pattern))]
     return hashlib.sha256(guest_code() + b"".join(host_code)).hexdigest()
 
@@ -92,6 +101,7 @@ def template_key(profile: Profile, image_id: str, fingerprint: dict[str, str]) -
 class VmTemplate:
     folder: Path
     vms: Path
+    networks: Networks
     vmm: base.Vmm
     shape: base.Shape
     kernel: GuestKernel
@@ -102,19 +112,19 @@ class VmTemplate:
     def key(self) -> str:
         return self.folder.name
 
+    @property
+    def network(self) -> bool:
+        return self.shape.network
+
     async def clone(self) -> Sandbox:
-        folder = Path(tempfile.mkdtemp(dir=self.vms, prefix=""))
-        try:
+        async with new_setting(self.vms, self.shape, self.networks) as setting:
             for name in (*base.READ_ONLY_DISKS, base.MEMORY, base.STATE):
-                (folder / name).symlink_to(self.folder / name)
-            files.copy_sparse(self.folder / base.DISK, folder / base.DISK)
+                (setting.folder / name).symlink_to(self.folder / name)
+            files.copy_sparse(self.folder / base.DISK, setting.folder / base.DISK)
             info = json.loads((self.folder / _KERNEL_INFO).read_bytes())
-            sandbox = Sandbox(await self.vmm.restore(base.Setting(folder, self.shape)))
-            sandbox.kernel_info, sandbox.has_process = info, bool(info)
-            return sandbox
-        except BaseException:
-            shutil.rmtree(folder)
-            raise
+            sandbox = Sandbox(await self.vmm.restore(setting), setting.namespace)
+        sandbox.kernel_info, sandbox.has_process = info, bool(info)
+        return sandbox
 
 
 def _lay_out(folder: Path, image: Image, disk_size: int) -> None:
@@ -133,8 +143,9 @@ def _lay_out(folder: Path, image: Image, disk_size: int) -> None:
 
 
 class VmTemplates:
-    def __init__(self, paths: Paths) -> None:
-        self._paths = paths
+    def __init__(self, paths: Paths, networks: Networks) -> None:
+        self._paths, self._networks = paths, networks
+        self._has_network = False
         self._library = Library(paths.images)
         self._choices: dict[tuple[str, Path | None], Choice] = {}
         self._builds: dict[str, asyncio.Task[None]] = {}
@@ -155,12 +166,19 @@ class VmTemplates:
         image = self._library.get(profile.image)
         choice = await self._choose(config, image)
         host.require_memory(profile.memory, host.available_memory(), profile.name)
-        key = template_key(profile, image.id, choice.vmm.fingerprint)
+        obstacle = await self._networks.obstacle()
+        if obstacle and config.needs_network(profile):
+            raise SpaceKernelsError(
+                f"The profile {profile.name!r} needs a network. {obstacle.cause}", obstacle.fix
+            )
+        self._has_network = not obstacle
+        key = self._key(profile, image, choice.vmm)
         template = VmTemplate(
             self._paths.templates / key,
             self._paths.vms,
+            self._networks,
             choice.vmm,
-            base.Shape(profile.vcpus, profile.memory),
+            base.Shape(profile.vcpus, profile.memory, self._has_network),
             image.manifest.kernel,
             profile,
             choice.warning,
@@ -176,21 +194,22 @@ class VmTemplates:
         return template
 
     async def _build(self, template: VmTemplate, image: Image, profile: Profile) -> None:
-        templates = private_folder(self._paths.templates)
-        folder = Path(tempfile.mkdtemp(dir=templates, prefix="draft-"))
-        try:
-            await asyncio.to_thread(_lay_out, folder, image, profile.disk)
-            await _boot_and_save(
-                await template.vmm.boot(base.Setting(folder, template.shape)), image, profile
-            )
+        root = self._paths.templates
+        async with new_setting(root, template.shape, self._networks, prefix="draft-") as setting:
+            await asyncio.to_thread(_lay_out, setting.folder, image, profile.disk)
+            await _boot_and_save(await template.vmm.boot(setting), template)
+            if setting.namespace:
+                setting.namespace.close()
             kept = {*base.READ_ONLY_DISKS, base.DISK, base.MEMORY, base.STATE, _KERNEL_INFO}
-            for path in folder.iterdir():
+            for path in setting.folder.iterdir():
                 if path.name not in kept:
                     path.unlink()
-            await asyncio.to_thread(files.publish_folder, folder, template.folder)
-            log.info("Built template %s for profile %s", template.key, profile.name)
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+            await asyncio.to_thread(files.publish_folder, setting.folder, template.folder)
+        log.info("Built template %s for profile %s", template.key, profile.name)
+
+    def _key(self, profile: Profile, image: Image, vmm: base.Vmm) -> str:
+        authority = self._networks.authority.certificate_pem if self._has_network else ""
+        return template_key(profile, image.id, vmm.fingerprint | {"authority": authority})
 
     def sweep(self, config: Config, in_use: Collection[str]) -> None:
         if not (choice := self._choices.get((config.vmm, config.firecracker))):
@@ -198,14 +217,14 @@ class VmTemplates:
         wanted = set(in_use)
         for profile in config.profiles.values():
             if image := self._library.find(profile.image):
-                wanted.add(template_key(profile, image.id, choice.vmm.fingerprint))
+                wanted.add(self._key(profile, image, choice.vmm))
         for folder in self._paths.templates.glob("*"):
             if folder.name not in wanted and not folder.name.startswith("draft-"):
                 files.remove_folder(folder)
 
 
-async def _boot_and_save(vm: base.Vm, image: Image, profile: Profile) -> None:
-    sandbox = Sandbox(vm)
+async def _boot_and_save(vm: base.Vm, template: VmTemplate) -> None:
+    sandbox, profile = Sandbox(vm), template.profile
     try:
         try:
             await sandbox.order("entropy", entropy=os.urandom(64).hex(), set_clock=True)
@@ -216,7 +235,9 @@ async def _boot_and_save(vm: base.Vm, image: Image, profile: Profile) -> None:
                 "The end of the guest's console follows.",
                 error.detail,
             ) from error
-        startup = Startup(sandbox, image.manifest.kernel, profile)
+        if template.network:
+            await sandbox.order("network", **template.networks.guest_settings())
+        startup = Startup(sandbox, template.kernel, profile)
         await startup.start()
         await startup.warm_up()
         await sandbox.order("flush")

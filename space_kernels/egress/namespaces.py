@@ -176,6 +176,19 @@ class Namespace:
             os.close(fd)
 
 
+def host_obstacle() -> SpaceKernelsError | None:
+    """`Namespaces.obstacle`, for a caller that has no event loop."""
+
+    async def probe() -> SpaceKernelsError | None:
+        namespaces = Namespaces()
+        try:
+            return await namespaces.obstacle()
+        finally:
+            await namespaces.close()
+
+    return asyncio.run(probe())
+
+
 class Namespaces:
     def __init__(self) -> None:
         self._helper = _Helper()

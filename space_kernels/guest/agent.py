@@ -111,6 +111,10 @@ class Agent:
         self._machine.show_workspace(path)
         reply({})
 
+    def _do_network(self, reply: Reply, **settings: str) -> None:
+        self._machine.join_network(**settings)
+        reply({})
+
     def _do_flush(self, reply: Reply) -> None:
         self._machine.flush_disk()
         reply({})

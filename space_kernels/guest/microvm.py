@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from space_kernels.guest import network
 from space_kernels.guest.loop import Loop
 from space_kernels.guest.mount.session import FuseSession, mount_options, widen_readahead
 
@@ -24,7 +25,7 @@ _MOST_TASKS = 4096
 _MS_RDONLY, _MS_BIND, _MS_REC, _MS_NOATIME = 1, 0x1000, 0x4000, 0x400
 _MS_NOSUID, _MS_NODEV = 2, 4
 _RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
-_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
+_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -96,8 +97,7 @@ class MicroVm:
         _mount_everything()
         shutil.copy(Path(__file__).with_name("launcher.py"), self.launcher)
         socket.sethostname("space")
-        with socket.socket() as any_socket:  # the debugger and forked children need loopback
-            fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+        network.bring_up(b"lo")  # the debugger and forked children need it
 
         # The agent must still answer when a cell takes all the memory, processes or CPUs.
         (_CGROUP.parent / "cgroup.subtree_control").write_text("+memory +pids +cpu")
@@ -147,6 +147,15 @@ class MicroVm:
 
     def show_workspace(self, path: str) -> None:
         bind(_WORKSPACE, ROOT + path)
+
+    def join_network(self, address: str, netmask: str, gateway: str, certificate: str) -> None:
+        network.configure(address, netmask, gateway)
+        _replace_in_image("/etc/resolv.conf", f"nameserver {gateway}\n")
+        bundle = Path(ROOT + _BUNDLE)
+        roots = bundle.read_text(errors="replace") if bundle.exists() else ""
+        _replace_in_image(_BUNDLE, f"{roots}\n{certificate}")
+        # Here it survives update-ca-certificates.
+        _replace_in_image("/usr/local/share/ca-certificates/space-kernels.crt", certificate)
 
     def set_clock(self, now: float) -> None:
         time.clock_settime(time.CLOCK_REALTIME, now)

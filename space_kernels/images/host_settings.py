@@ -67,9 +67,13 @@ def pip_variables(options: dict[str, str]) -> dict[str, str]:
     return variables
 
 
+def host_pip_options() -> dict[str, str]:
+    return pip_options(_output(sys.executable, "-P", "-m", "pip", "config", "list"))
+
+
 def pip_settings() -> tuple[dict[str, str], Path | None]:
     """Variables for the build's pip, and the CA bundle that the host's pip trusts."""
-    options = pip_options(_output(sys.executable, "-m", "pip", "config", "list"))
+    options = host_pip_options()
     bundle = (
         options.get("cert")
         or os.environ.get("REQUESTS_CA_BUNDLE")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from space_kernels.egress.namespaces import Namespace
 from space_kernels.vmm.memory_file import MemoryFile
 from space_kernels.vmm.process import Process
 
@@ -31,6 +32,7 @@ BOOT_ARGUMENTS = (
 class Shape:
     vcpus: int
     memory: int
+    network: bool
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,13 @@ class Setting:
     folder: Path
     shape: Shape
     inherit: tuple[int, ...] = ()  # descriptors that links in the folder lead to
+    namespace: Namespace | None = None  # holds the tap, if the shape has a network
+
+    def start(self, command: list[str], captured: "Captured") -> Process:
+        prefix, fds = (
+            (self.namespace.command_prefix, self.namespace.pass_fds) if self.namespace else ([], ())
+        )
+        return Process([*prefix, *command], self.folder, (*self.inherit, *captured.fds, *fds))
 
 
 class Captured:

@@ -7,13 +7,14 @@ import socket
 from pathlib import Path
 from typing import Any
 
+from space_kernels.egress import layout
 from space_kernels.link.endpoint import VSOCK_PORT
 from space_kernels.units import MIB
 from space_kernels.vmm import base, host
 from space_kernels.vmm import firecracker_versions as versions
 from space_kernels.vmm.base import Setting, Shape
 from space_kernels.vmm.memory_file import holes_are_exact
-from space_kernels.vmm.process import Process, connect
+from space_kernels.vmm.process import connect
 
 BOOT_ARGUMENTS = f"{base.BOOT_ARGUMENTS} reboot=k SPACE_LINK=vsock"
 
@@ -29,6 +30,7 @@ def boot_requests(shape: Shape) -> dict[str, dict[str, Any]]:
         }
         for index, name in enumerate((*base.READ_ONLY_DISKS, base.DISK))
     }
+    interface = {"iface_id": "eth0", "host_dev_name": layout.TAP, "guest_mac": layout.GUEST_MAC}
     return {
         "/machine-config": {
             "vcpu_count": shape.vcpus,
@@ -41,15 +43,14 @@ def boot_requests(shape: Shape) -> dict[str, dict[str, Any]]:
             "boot_args": BOOT_ARGUMENTS,
         },
         **drives,
+        **({"/network-interfaces/eth0": interface} if shape.network else {}),
         "/vsock": {"guest_cid": 3, "uds_path": base.LINK_SOCKET},
         "/actions": {"action_type": "InstanceStart"},
     }
 
 
 class FirecrackerVm:
-    def __init__(
-        self, program: Path, version: versions.Version, setting: Setting, *, console: bool
-    ) -> None:
+    def __init__(self, program: Path, version: versions.Version, setting: Setting) -> None:
         self._version, self._shape = version, setting.shape
         self.captured = base.Captured()
         self.writes_diffs = (
@@ -58,8 +59,7 @@ class FirecrackerVm:
         self._chain_is_whole = True
         self._holds_diff = True
         command = [str(program), "--api-sock", base.API_SOCKET, "--level", "Error"]
-        fds = (*setting.inherit, *self.captured.fds)
-        self.process = Process(command, setting.folder, console=console, fds=fds)
+        self.process = setting.start(command, self.captured)
 
     async def call(self, method: str, path: str, body: dict[str, Any]) -> None:
         api = await self.process.connect_when_listening(base.API_SOCKET)
@@ -137,16 +137,14 @@ class Firecracker:
         }
 
     async def boot(self, setting: Setting) -> FirecrackerVm:
-        return await self._start(setting, boot_requests(setting.shape), console=True)
+        return await self._start(setting, boot_requests(setting.shape))
 
     async def restore(self, setting: Setting) -> FirecrackerVm:
         requests = {"/snapshot/load": versions.load_request(self._version)}
-        return await self._start(setting, requests, console=False)
+        return await self._start(setting, requests)
 
-    async def _start(
-        self, setting: Setting, requests: dict[str, dict[str, Any]], *, console: bool
-    ) -> FirecrackerVm:
-        vm = FirecrackerVm(self.program, self._version, setting, console=console)
+    async def _start(self, setting: Setting, requests: dict[str, dict[str, Any]]) -> FirecrackerVm:
+        vm = FirecrackerVm(self.program, self._version, setting)
         async with vm.process.starting("Firecracker", vm.close):
             for path, body in requests.items():
                 await vm.call("PUT", path, body)

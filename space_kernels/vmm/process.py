@@ -11,9 +11,10 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.text import file_tail
+from space_kernels.text import last_lines
 
-_RECORD, _LOG = "pid", "console.log"
+_RECORD = "pid"
+_PIPE_SIZE = 2**16
 _START_SECONDS = 120
 
 
@@ -53,21 +54,28 @@ async def connect(path: Path) -> socket.socket:
 
 class Process:
     def __init__(
-        self, command: Sequence[str | Path], folder: Path, *, console: bool, fds: Sequence[int] = ()
+        self, command: Sequence[str | Path], folder: Path, fds: Sequence[int] = ()
     ) -> None:
-        """Keep the `console` only of a VM that runs no user's code, which could flood it."""
         self.folder = folder
-        with (folder / _LOG).open("ab") as log:
+        # Nobody reads the console until the end, so a guest that floods it just fills the pipe.
+        self._console, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._printed = b""
+        try:
             self._child = subprocess.Popen(
                 command,
                 cwd=folder,
                 env={},
                 pass_fds=fds,
                 stdin=subprocess.DEVNULL,
-                stdout=log if console else subprocess.DEVNULL,
-                stderr=log,
+                stdout=writer,
+                stderr=writer,
                 start_new_session=True,
             )
+        except OSError:
+            os.close(self._console)
+            raise
+        finally:
+            os.close(writer)
         self.pid = self._child.pid
         loop = asyncio.get_running_loop()
         self.exited: asyncio.Future[int] = loop.create_future()
@@ -76,6 +84,8 @@ class Process:
         def reap() -> None:
             loop.remove_reader(handle)
             os.close(handle)
+            self._read_console()
+            os.close(self._console)
             self.exited.set_result(self._child.wait())
 
         loop.add_reader(handle, reap)
@@ -85,9 +95,16 @@ class Process:
             self._child.kill()
             raise
 
+    def _read_console(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._printed = (self._printed + os.read(self._console, _PIPE_SIZE))[-_PIPE_SIZE:]
+
     def console_tail(self) -> str:
-        # What follows a panic is a dump of registers, which would push the cause out of sight.
-        return file_tail(self.folder / _LOG, up_to=b"Kernel panic")
+        if not self.exited.done():
+            self._read_console()
+        # What follows a panic's first line is registers, which would push the cause out of sight.
+        before, panic, after = self._printed.partition(b"Kernel panic")
+        return last_lines(before + panic + after.partition(b"\n")[0])
 
     async def connect_when_listening(self, name: str) -> socket.socket:
         while not self.exited.done():

@@ -6,12 +6,14 @@ import socket
 from pathlib import Path
 from typing import Any
 
+from space_kernels.egress import layout
 from space_kernels.vmm import base, host, private_pages
 from space_kernels.vmm.base import Setting, Shape
-from space_kernels.vmm.process import Process, connect
+from space_kernels.vmm.process import connect
 
 # Emulation runs five-level paging and `rep movsb`, which erms and fsrm invite, very slowly.
 _CPU = "max,la57=off,erms=off,fsrm=off"
+_TURNS_TO_DRAIN = 200
 _INCOMING = "incoming.sock"
 _SECCOMP = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
 
@@ -36,7 +38,7 @@ def command_line(program: Path, shape: Shape, *, booting: bool) -> list[str]:
         *("-object", f"memory-backend-file,id=ram,{memory}", "-m", f"{shape.memory}B"),
         *("-global", "virtio-mmio.force-legacy=false"),
         *("-global", "migration.send-configuration=off"),
-        *("-serial", "stdio" if booting else "null"),
+        *("-serial", "stdio"),
         *("-qmp", f"unix:{base.API_SOCKET},server=on,wait=off"),
     ]
     for index, name in enumerate((*base.READ_ONLY_DISKS, base.DISK)):
@@ -48,6 +50,9 @@ def command_line(program: Path, shape: Shape, *, booting: bool) -> list[str]:
         *("-chardev", f"socket,id=link,path={base.LINK_SOCKET},server=on,wait=off"),
         *("-device", "virtserialport,chardev=link"),
     ]
+    if shape.network:
+        command += ["-netdev", f"tap,id=net,ifname={layout.TAP},script=no,downscript=no"]
+        command += ["-device", f"virtio-net-device,netdev=net,mac={layout.GUEST_MAC}"]
     if not booting:
         return [*command, "-incoming", f"unix:{_INCOMING}"]
     arguments = f"{base.BOOT_ARGUMENTS} reboot=t {clock_arguments()} SPACE_LINK=serial"
@@ -62,10 +67,10 @@ class QemuVm:
         self._mapped = (setting.folder / base.MEMORY).open("a+b" if booting else "rb")
         self._written = b""
         command = command_line(program, setting.shape, booting=booting)
-        fds = (*setting.inherit, *self.captured.fds)
-        self.process = Process(command, setting.folder, console=booting, fds=fds)
+        self.process = setting.start(command, self.captured)
 
-    async def call(self, *commands: tuple[str, dict[str, Any]]) -> None:
+    async def call(self, *commands: tuple[str, dict[str, Any]]) -> Any:
+        """Returns what the last command does."""
         monitor = await self.process.connect_when_listening(base.API_SOCKET)
         reader, writer = await asyncio.open_unix_connection(sock=monitor)
         try:
@@ -75,6 +80,7 @@ class QemuVm:
                     while "return" not in (answer := json.loads(await reader.readuntil())):
                         if "error" in answer:
                             raise OSError(f"{name} gave {answer['error']['desc']}")
+            return answer["return"]
         finally:
             writer.close()
 
@@ -83,6 +89,13 @@ class QemuVm:
 
     async def pause(self) -> None:
         await self.call(("stop", {}))
+        # A stopped QEMU still moves bytes from the closed link into guest memory, 4 KiB at each
+        # turn of its loop. That must end before a capture, or devices and memory would disagree.
+        for _ in range(_TURNS_TO_DRAIN):
+            devices = await self.call(("query-chardev", {}))
+            link = next(device for device in devices if device["label"] == "link")
+            if link["filename"].startswith("disconnected:"):
+                return
 
     async def resume(self) -> None:
         await self.call(("cont", {}))

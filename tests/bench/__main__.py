@@ -12,7 +12,7 @@ from tests.bench.measure import as_line
 from tests.support.cache import RESULTS
 from tests.support.host import running_host
 
-SUITES = ["latency", "files", "snapshots"]
+SUITES = ["latency", "files", "snapshots", "proxy"]
 PROFILES = """
 [profiles.unpooled]
 pool = 0

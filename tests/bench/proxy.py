@@ -68,6 +68,12 @@ def measure(size=10**9, rounds=3):
         return figures | {"peak_mib": _peak_mib(), "peak_growth_mib": _peak_mib() - before}
 
 
+def rows(host, rounds):
+    if host.lane == "process":  # natively, with a veth in place of the VM
+        figures = {name: round(value, 2) for name, value in measure().items()}
+        yield {"work": "The egress proxy", **figures}
+
+
 def _peak_mib():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 

@@ -75,7 +75,10 @@ def test_everything_is_as_it_was_after_five_suspends_and_no_secret_lies_in_the_c
             folders = [host.paths.state, host.home / "store"]
             search = ["grep", "-rlD", "skip", "marker-f00dfeed", *folders]
             assert subprocess.run(search, check=False).returncode == 1
-        step = f"shared.write('{turn}\\n'); own.write('{turn}\\n'); inbox.put({turn}); cat.stdin.write(b'x')"
+        step = (
+            f"print({turn}, file=shared); print({turn}, file=own)\n"
+            f"inbox.put({turn}); cat.stdin.write(b'x')"
+        )
         before = time.time()
         echoes, now = notebook.value("((outbox.get(), cat.stdout.read(1)), time.time())", step)
         assert echoes == (-turn, b"x")

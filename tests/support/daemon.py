@@ -13,9 +13,11 @@ from types import SimpleNamespace
 from space_kernels.config import Profile
 from space_kernels.daemon import api
 from space_kernels.daemon.main import run_daemon
+from space_kernels.daemon.networks import Networks
 from space_kernels.daemon.records import Records
 from space_kernels.daemon.sandbox import Sandbox
 from space_kernels.daemon.startup import Startup
+from space_kernels.daemon.templates import VmTemplates
 from space_kernels.images.library import GuestKernel
 from space_kernels.paths import Paths
 from space_kernels.snapshots.catalog import Catalog
@@ -47,6 +49,7 @@ class PlainTemplate:
     profile: Profile
     vmm = SimpleNamespace(name="process", fingerprint={})
     warning = None
+    network = False
     kernel = GuestKernel(
         (sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"),
         "python",
@@ -59,7 +62,7 @@ class PlainTemplate:
 
     async def clone(self):
         folder = Path(tempfile.mkdtemp(dir=self.paths.vms, prefix=""))
-        sandbox = Sandbox(PlainVm(Process([sys.executable, "-P", AGENT], folder, console=True)))
+        sandbox = Sandbox(PlainVm(Process([sys.executable, "-P", AGENT], folder)))
         try:
             startup = Startup(sandbox, self.kernel, self.profile)
             await startup.start()
@@ -73,6 +76,7 @@ class PlainTemplate:
 @dataclass
 class PlainTemplates:
     paths: Paths
+    networks: Networks
 
     async def get(self, config, profile, progress):
         return PlainTemplate(self.paths, profile)
@@ -125,5 +129,5 @@ if __name__ == "__main__":
     for owner, name in STEPS:
         setattr(owner, name, with_faults(getattr(owner, name)))
     paths = Paths.from_environment()
-    templates = PlainTemplates(paths) if sys.argv[1] == "process" else None
+    templates = PlainTemplates if sys.argv[1] == "process" else VmTemplates
     run_daemon(paths, templates, ready=lambda: print("ready", flush=True))

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import operator
 import os
 import shutil
 import subprocess
@@ -11,10 +12,12 @@ from pathlib import Path
 
 import psutil
 
-from space_kernels import kernelspecs
+from space_kernels import SpaceKernelsError, kernelspecs
 from space_kernels.client import Client
 from space_kernels.config import load_config
 from space_kernels.paths import Paths
+from tests.egress.servers import INDEX_LOGIN
+from tests.egress.world import World
 from tests.support.cache import CACHE, REPOSITORY, link_images
 
 # Every distinct shape costs a boot, so the suite makes do with two.
@@ -22,6 +25,11 @@ SMALL = 'vcpus = 1\nmemory = "384 MB"\ndisk = "128m"\npreload = []\nenv = { MODE
 PROFILES = f"""
 [profiles.python]
 pool = 1
+checkpoint_every = "off"
+
+[profiles.python-pip]
+{SMALL}
+pool = 0
 checkpoint_every = "off"
 
 [profiles.small]
@@ -32,9 +40,19 @@ pass_env = ["WANTED", "TZ"]
 """
 
 
+def is_helper(process):
+    return any("namespace_helper" in word for word in process.cmdline())
+
+
+class ClientOfOurDaemon(Client):
+    def _start_daemon(self):
+        raise SpaceKernelsError("The daemon under test is gone.", "See its log.")
+
+
 class Host:
-    def __init__(self, lane):
-        self.lane = lane
+    def __init__(self, lane, world=None):
+        """With a `world`, the daemon runs in it, and so can reach no real network."""
+        self.lane, self.world = lane, world
         self.home = Path(tempfile.mkdtemp(prefix="sk-"))
         self.paths = Paths.under(self.home)
         self.client = Client(self.paths)
@@ -55,7 +73,9 @@ class Host:
         vmm = "auto" if self.lane == "process" else self.lane
         # The data folder outlives the run, and the key does not.
         header = f'vmm = "{vmm}"\nsnapshots.store = "store"\n'
-        self.paths.config_file.write_text(header + profiles)
+        self.paths.config_file.write_text(
+            header + profiles + "\n" + (self.world.network_toml if self.world else "")
+        )
         self._profiles = profiles
         specs = {
             name: kernelspecs.kernelspec(profile, "python", emulated=False)
@@ -94,11 +114,16 @@ class Host:
 
     def start_daemon(self):
         self.paths.state.mkdir(exist_ok=True)
+        self.client, call, env = ClientOfOurDaemon(self.paths), operator.call, self.env
+        if self.world:
+            call, env = self.world.host.call, self.world.environment() | self.variables
+            env |= {"PIP_INDEX_URL": f"https://{INDEX_LOGIN}@index.test/private/"}
         with self.paths.log.open("ab") as log:
-            self.daemon = subprocess.Popen(
+            self.daemon = call(
+                subprocess.Popen,
                 [sys.executable, "-m", "tests.support.daemon", self.lane],
                 cwd=REPOSITORY,
-                env=self.env,
+                env=env,
                 stdout=subprocess.PIPE,
                 stderr=log,
             )
@@ -143,9 +168,10 @@ class Host:
             self.client.call("prepare", profile=profile)
         status = self.client.call("status")
         pooled = {pid for pool in status["pools"].values() for pid in pool["pids"]}
+        children = psutil.Process(status["pid"]).children()
         folders = {Path(psutil.Process(pid).cwd()) for pid in pooled}
         return [
-            *(each for each in psutil.Process(status["pid"]).children() if each.pid not in pooled),
+            *(each for each in children if each.pid not in pooled and not is_helper(each)),
             *(each for each in self.paths.vms.iterdir() if each not in folders),
             *(each for each in self.paths.sockets.iterdir() if each != self.paths.api_socket),
             *self.paths.templates.glob("draft-*"),
@@ -158,7 +184,13 @@ class Host:
 
 @contextlib.contextmanager
 def running_host(lane, profiles=PROFILES):
-    with contextlib.closing(Host(lane)) as host, host.activated():
+    with contextlib.ExitStack() as stack:
+        world = None
+        if lane != "process":
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            world = stack.enter_context(World(folder))
+        host = stack.enter_context(contextlib.closing(Host(lane, world)))
+        stack.enter_context(host.activated())
         host.configure(profiles)
         host.start_daemon()
         yield host

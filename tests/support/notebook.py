@@ -80,7 +80,7 @@ class Frontend:
         return result
 
     def value(self, expression, setup=""):
-        printed = self.run(f"{setup}\nprint(repr({expression}))").stdout
+        printed = self.run(f"{setup}\nprint(repr(({expression})))").stdout
         return ast.literal_eval(printed.splitlines()[-1])
 
     def control(self, kind, content):
