@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from space_kernels.text import file_tail
-from tests.support.host import running_host
+from tests.support.host import Host, running_host
 from tests.support.notebook import Notebook
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -22,7 +22,9 @@ def lanes_of(test):
         return {"qemu"}
     if test.get_closest_marker("vm"):
         return {"qemu", "firecracker"}
-    return {"process", "qemu", "firecracker"} if "host" in test.fixturenames else {"process"}
+    parameters = test.callspec.params if hasattr(test, "callspec") else {}
+    uses_host = "host" in test.fixturenames and "host" not in parameters
+    return {"process", "qemu", "firecracker"} if uses_host else {"process"}
 
 
 def pytest_collection_modifyitems(config, items):
@@ -58,6 +60,6 @@ def notebook(start):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.failed and (host := item.funcargs.get("host")):
+    if report.failed and isinstance(host := item.funcargs.get("host"), Host):
         report.sections.append(("the daemon's log", file_tail(host.paths.log)))
     return report

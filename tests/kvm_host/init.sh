@@ -19,5 +19,7 @@ mount --move /work /new/work
 mount --move /dev /new/dev
 ln -s /proc/self/fd /new/dev/fd
 ip link set lo up
+touch /new/etc/resolv.conf
+echo "127.0.0.1 localhost" > /new/etc/hosts
 cp /bin/busybox /new/work/busybox
 exec switch_root /new /bin/sh -c 'sh /work/command; echo $? > /work/out/status; sync; /work/busybox reboot -f'

@@ -100,6 +100,8 @@ class Notebook(Frontend):
         super().close()
         if self.manager.has_kernel:
             self.manager.shutdown_kernel(now=True)
+        else:
+            self.manager.cleanup_resources()
 
 
 @contextlib.contextmanager
