@@ -26,7 +26,7 @@ from space_kernels.snapshots.store import Summary
 
 NewSandbox = Callable[[], Awaitable[tuple[Sandbox, Template]]]
 _KILL_SECONDS = 60
-_FLUSH_SECONDS = 30
+_BRIEF_SECONDS = 30
 log = logging.getLogger(__name__)
 
 
@@ -69,7 +69,10 @@ class Body:
             return False
         sandbox.owner = None
         try:
-            sandbox.post("signal", number=signal.SIGKILL)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(
+                    sandbox.order("signal", number=signal.SIGKILL), _KILL_SECONDS
+                )
             await sandbox.until(lambda: not sandbox.has_process or None, _KILL_SECONDS)
             if sandbox.failure:
                 raise sandbox.failure
@@ -99,7 +102,7 @@ class Body:
         if self._frozen_at is None:
             # Not needed to resume, but it makes the disk whole on its own, for export.
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(sandbox.order("flush"), _FLUSH_SECONDS)
+                await asyncio.wait_for(sandbox.order("flush"), _BRIEF_SECONDS)
 
     def _pin(self, sandbox: Sandbox) -> None:
         self._archive.store(writing=True)
@@ -125,7 +128,8 @@ class Body:
             self.live.connection.open(self.live.vm.dial)
 
     async def set_clock(self) -> None:
-        await self.live.order("nothing", set_clock=True)
+        with contextlib.suppress(TimeoutError):  # a stuck guest must not hold up a stop
+            await asyncio.wait_for(self.live.order("nothing", set_clock=True), _BRIEF_SECONDS)
 
     async def capture(self, *, busy: bool, last: bool) -> None:
         moment = Moment(self.record.blueprint, busy, self.uplink.names)
@@ -141,7 +145,7 @@ class Body:
         captured, self._captured = self._captured, None
         if not (captured and self.sandbox):
             assert record.snapshot
-            return saving.copy_snapshot(store, record.snapshot, record.id, name, record.saved)
+            return saving.copy_snapshot(store, record.snapshot, record.id, name)
         summary = saving.save(store, self.sandbox, captured, record.id, name)
         record.snapshot, record.saved = summary.id, summary.created
         record.exact = bool(captured.moment.epoch)
@@ -171,7 +175,7 @@ class Body:
                 "That snapshot is of an earlier kernel with this id.", "Fork it instead."
             )
         sandbox = await source.start(self._networks, exact=exact)
-        gateway = None
+        gateway, before = None, (record.snapshot, record.saved, record.exact)
         try:
             gateway = await self.uplink.prepare(sandbox, source.moment.names)
             sandbox.session, sandbox.key = record.session, guest_key(record.blueprint.kernel)
@@ -184,6 +188,7 @@ class Body:
             record.snapshot, record.saved, record.exact = source.snapshot, saved, False
             await asyncio.to_thread(self.put_on_record)
         except BaseException:
+            record.snapshot, record.saved, record.exact = before
             if gateway:
                 await gateway.close()
             await sandbox.destroy()

@@ -24,6 +24,7 @@ class Connection:
         self._loop = asyncio.get_running_loop()
         self._socket: socket.socket | None = None
         self._unsent = memoryview(b"")
+        self._cut_mid_frame = False
         self._changed = asyncio.Event()
         self._keeper: asyncio.Task[None] | None = None
 
@@ -42,6 +43,7 @@ class Connection:
             self._loop.remove_reader(self._socket)
             self._loop.remove_writer(self._socket)
             self._socket.close()
+        self._cut_mid_frame |= bool(self._unsent)
         self._socket, self._unsent = None, memoryview(b"")
         self.endpoint.connection_lost()
         self.established.clear()
@@ -55,7 +57,8 @@ class Connection:
                 async with asyncio.timeout(patience):
                     self._socket = await dial()
                     self._loop.add_reader(self._socket, self._read)
-                    self.endpoint.greet(again=patience > _FIRST_PATIENCE)
+                    self.endpoint.greet(again=self._cut_mid_frame or patience > _FIRST_PATIENCE)
+                    self._cut_mid_frame = False
                     self.flush()
                     await self._until(lambda: self.endpoint.connected or not self._socket)
                 patience = _FIRST_PATIENCE

@@ -46,6 +46,7 @@ class Kernel:
         self.run = 0  # counts the processes, so that news of an old one is not taken for the new
         self.exit_code: int | None = None
         self.on_exit: Callable[[int, int], None] | None = None  # set while a client has the lease
+        self.closing = False  # the daemon is closing, so nothing may wake it
         self.stopped = asyncio.Event()
         self._schedule = Schedule(record.blueprint.profile, self._checkpoint_due, self._idle_due)
         self._lock = asyncio.Lock()
@@ -60,8 +61,8 @@ class Kernel:
     @contextlib.asynccontextmanager
     async def _turn(self, *, alive: bool = True) -> AsyncIterator[None]:
         async with self._lock:
-            if self.stopped.is_set() or (alive and self.exit_code is not None):
-                raise SpaceKernelsError("The kernel has exited.", "Restart it, or start a new one.")
+            if alive or self.stopped.is_set():
+                self._require_alive()
             try:
                 yield
             except (OSError, EOFError) as error:
@@ -69,6 +70,10 @@ class Kernel:
                     f"The kernel's VM could not be saved or restored: {error}.",
                     "Check the free disk space and memory, and run `space-kernels doctor`.",
                 ) from error
+
+    def _require_alive(self) -> None:
+        if self.stopped.is_set() or self.exit_code is not None:
+            raise SpaceKernelsError("The kernel has exited.", "Restart it, or start a new one.")
 
     def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
@@ -80,29 +85,40 @@ class Kernel:
         async with self._turn(alive=False):
             try:
                 await self._apply(Event.RESUME, serve=False)
-            except SpaceKernelsError:
-                self.record.lasting = True  # the client will give up, which must not delete it
+                await self._new_process(launch, new_sandbox)
+            except Exception:
+                if self.record.snapshot:  # the client will give up, which must not delete it
+                    self.record.lasting = True
+                    await self._drop_to_snapshot()
                 raise
-            self._hold_clients(asleep=False)
-            self.relay.forget_unanswered()
-            self.front.forget_notices()
-            self._launching = True
-            try:
-                replaced = await self.body.replace_process()
-                if not replaced and self.record.snapshot:  # an older disk is better than none
-                    await self._restore_latest()
-                    replaced = await self.body.replace_process()
-                if not replaced:
-                    await self.body.adopt_clone(*await new_sandbox())
-                await self.body.claim(launch.cwd, launch.env)
-            finally:
-                self._launching = False
             self.run, self.exit_code = self.run + 1, None
             self.relay.sockets.advertise()
             self.relay.forget_shutdown_requests()
             self._serve_clients()
             if self.record.snapshot:
                 self.worked()
+
+    async def _new_process(self, launch: Launch, new_sandbox: NewSandbox) -> None:
+        self._hold_clients(asleep=False)
+        self.relay.forget_unanswered()
+        self.front.forget_notices()
+        self._launching = True
+        try:
+            replaced = await self.body.replace_process()
+            if not replaced and self.record.snapshot:  # an older disk is better than none
+                await self._restore_latest()
+                replaced = await self.body.replace_process()
+            if not replaced:
+                await self.body.adopt_clone(*await new_sandbox())
+            await self.body.claim(launch.cwd, launch.env)
+        finally:
+            self._launching = False
+
+    async def _drop_to_snapshot(self) -> None:
+        self._schedule.cancel()
+        self._hold_clients(asleep=True)
+        await self.body.discard()
+        self.state = State.SUSPENDED
 
     async def apply(self, event: Event, name: str | None = None) -> Summary | None:
         async with self._turn():
@@ -113,6 +129,7 @@ class Kernel:
     ) -> Summary | None:
         if Step.CAPTURE in plan(self.state, event, busy=self.busy)[0]:
             await self.body.prepare_to_save()
+            self._require_alive()
         steps, state = plan(self.state, event, busy=self.busy)  # a cell may have come meanwhile
         summary = None
         try:
@@ -174,28 +191,24 @@ class Kernel:
         """Returns the snapshot that undoes it."""
         async with self._turn():
             with contextlib.closing(await self.body.unpack(target.id)) as source:
-                present = await self._apply(Event.CHECKPOINT, UNDO)
+                was_running = self.state is State.RUNNING
+                present = await self._apply(Event.SET_ASIDE, UNDO)
                 assert present
-                await self._become(source, target.created, fork=False)
+                try:
+                    await self.body.restore(source, target.created, exact=False)
+                except Exception:
+                    if was_running:
+                        await self._apply(Event.RESUME)
+                    raise
+            self.state = State.RUNNING
+            self.fell_back("A rollback was asked for")
+            self._serve_clients()
             return present.id
 
     async def start_as_fork(self, source: Unpacked, saved: float) -> None:
         async with self._turn():
-            await self._become(source, saved, fork=True)
-
-    async def _become(self, source: Unpacked, saved: float, *, fork: bool) -> None:
-        self._hold_clients(asleep=True)
-        try:
-            if self.state is State.RUNNING and self.body.sandbox:
-                await self.body.freeze()
-            await self.body.restore(source, saved, exact=False, fork=fork)
-        except Exception:
-            await self._carry_on()
-            raise
-        self.state = State.RUNNING
-        if not fork:
-            self.fell_back("A rollback was asked for")
-        self._serve_clients()
+            await self.body.restore(source, saved, exact=False, fork=True)
+            self._serve_clients()
 
     async def add_rule(self, rule: Rule, *, allow: bool) -> None:
         await self.body.uplink.require_network()
@@ -265,7 +278,7 @@ class Kernel:
             self._schedule.worked()
 
     def wanted(self) -> None:
-        if self.exit_code is None:
+        if self.exit_code is None and not self.closing:
             self._in_background(self._wake())
 
     def shut_down_asleep(self) -> None:
@@ -274,7 +287,7 @@ class Kernel:
     async def _wake(self, then_signal: int | None = None) -> None:
         try:
             await self.relay.clients_reconnected()
-            if then_signal or self.relay.has_held:
+            if (then_signal or self.relay.has_held) and not self.closing:
                 await self.apply(Event.RESUME)
         except SpaceKernelsError as error:
             self.relay.fail_held("KernelUnavailable", str(error))
@@ -319,14 +332,12 @@ class Kernel:
             if not (self.body.sandbox and self.body.sandbox.failure is error):
                 return
             log.warning("Kernel %s lost its VM: %s", self.id, error)
-            self._schedule.cancel()
-            self._hold_clients(asleep=bool(self.record.snapshot))
-            await self.body.discard()
             if not self.record.snapshot:
-                self.state = State.RUNNING
                 self._ended(1, f"{error.cause} A restart gives a new VM with an empty disk.")
+                await self.body.discard()
+                self.state, self.asleep = State.RUNNING, False
                 return
-            self.state = State.SUSPENDED
+            await self._drop_to_snapshot()
             self.fell_back(error.cause.rstrip("."))
         if self.relay.has_held:
             self.wanted()

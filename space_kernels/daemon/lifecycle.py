@@ -9,10 +9,11 @@ class State(enum.StrEnum):
     SUSPENDED = "suspended"  # in the store, with no process
 
 
-Event = enum.Enum("Event", "PAUSE SUSPEND IDLE RESUME CHECKPOINT")
+Event = enum.Enum("Event", "PAUSE SUSPEND IDLE RESUME CHECKPOINT SET_ASIDE")
 Step = enum.Enum("Step", "HOLD_CLIENTS FREEZE CAPTURE THAW STORE DISCARD RESTORE SERVE_CLIENTS")
 
-_SUSPEND = (Step.CAPTURE, Step.STORE, Step.DISCARD)
+_SAVE = (Step.CAPTURE, Step.STORE)
+_SUSPEND = (*_SAVE, Step.DISCARD)
 _WAKE = (Step.THAW, Step.SERVE_CLIENTS)
 
 # The state changes only once every step has worked. After a failure the kernel is put back as it
@@ -28,9 +29,13 @@ TRANSITIONS: dict[tuple[State, Event], tuple[tuple[Step, ...], State]] = {
     (State.PAUSED, Event.RESUME): (_WAKE, State.RUNNING),
     (State.PAUSED, Event.SUSPEND): (_SUSPEND, State.SUSPENDED),
     (State.PAUSED, Event.IDLE): (_SUSPEND, State.SUSPENDED),
-    (State.PAUSED, Event.CHECKPOINT): ((Step.CAPTURE, Step.STORE), State.PAUSED),
+    (State.PAUSED, Event.CHECKPOINT): (_SAVE, State.PAUSED),
     (State.SUSPENDED, Event.RESUME): ((Step.RESTORE, Step.SERVE_CLIENTS), State.RUNNING),
     (State.SUSPENDED, Event.CHECKPOINT): ((Step.STORE,), State.SUSPENDED),
+    # Before a rollback. Nothing may run after this snapshot, or it could not be undone.
+    (State.RUNNING, Event.SET_ASIDE): ((Step.HOLD_CLIENTS, Step.FREEZE, *_SAVE), State.PAUSED),
+    (State.PAUSED, Event.SET_ASIDE): (_SAVE, State.PAUSED),
+    (State.SUSPENDED, Event.SET_ASIDE): ((Step.STORE,), State.SUSPENDED),
 }
 
 

@@ -99,13 +99,11 @@ def save(
     return summary
 
 
-def copy_snapshot(
-    store: Store, snapshot: str, kernel: str, name: str | None, created: float
-) -> Summary:
+def copy_snapshot(store: Store, snapshot: str, kernel: str, name: str | None) -> Summary:
     sources: dict[str, Source] = dict.fromkeys((STATE, MEMORY, DISK), Unchanged())
     meta = store.meta(snapshot)
     return store.save(
-        kernel=kernel, name=name, meta=meta, files=sources, parent=snapshot, created=created
+        kernel=kernel, name=name, meta=meta, files=sources, parent=snapshot, created=time.time()
     )
 
 

@@ -247,6 +247,8 @@ class Service:
 
     async def close(self) -> None:
         self.closing = True
+        for kernel in self.kernels.values():
+            kernel.closing = True
         await asyncio.gather(*(pool.close() for pool in self.pools.values()))
         try:
             await self.suspend_all()

@@ -24,10 +24,11 @@ _TO_KERNEL = (Stream.CONTROL, Stream.STDIN, Stream.SHELL)
 class Agent:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
-        self._loop, self._link = Loop(), GuestEndpoint()
+        self._loop, self._link = Loop(), GuestEndpoint(self._began_epoch)
         self.transport = Transport(self._loop, self._link)
         self._kernel: KernelProcess | None = None
         self._channels: Channels | None = None
+        self._exit: dict[str, Any] | None = None
         self._workspace = machine.open_workspace(
             self._loop, lambda call: self._link.send(Stream.FILES, call)
         )
@@ -39,12 +40,9 @@ class Agent:
         self._loop.watch(self._signals, self._reap)
 
     def run(self) -> None:
-        link, busy, epoch = self._link, False, self._link.epoch
+        link, busy = self._link, False
         while True:
             self._loop.turn(wait=not busy)
-            if epoch != link.epoch:
-                epoch = link.epoch
-                self._workspace.resend()
             while parts := link.next_message(Stream.FILES):
                 self._workspace.on_reply(parts)
             while parts := link.next_message(Stream.AGENT):
@@ -55,6 +53,15 @@ class Agent:
                         self._channels.deliver(stream, parts)
             busy = bool(self._channels and self._channels.collect())
             self.transport.flush()
+
+    def _began_epoch(self) -> None:
+        self._workspace.resend()
+        self._report_exit()
+
+    def _report_exit(self) -> None:
+        """Said again whenever the host may have come back from a snapshot without knowing."""
+        if self._exit:
+            self._say(self._exit)
 
     def _say(self, words: dict[str, Any]) -> None:
         self._link.send(Stream.AGENT, [json.dumps(words).encode()])
@@ -90,12 +97,13 @@ class Agent:
         except Exception:
             channels.close()
             raise
-        self._channels = channels
+        self._channels, self._exit = channels, None
         reply({})
 
     def _do_signal(self, reply: Reply, number: int) -> None:
         if self._kernel:
             self._kernel.signal(number)
+        self._report_exit()
         reply({})
 
     def _do_entropy(self, reply: Reply, entropy: str) -> None:
@@ -131,5 +139,6 @@ class Agent:
         self._kernel.process.returncode = code
         self._machine.end_strays()
         self._channels.close()
-        self._say({"event": "exited", "code": code, "output": self._kernel.close()})
+        self._exit = {"event": "exited", "code": code, "output": self._kernel.close()}
+        self._report_exit()
         self._kernel = self._channels = None

@@ -41,14 +41,15 @@ class Transport:
 
     def _read(self) -> None:
         assert self._fd is not None
+        # An end of file means nothing: a serial port can report one after the next connection
+        # has begun. The host's next greeting sets everything straight.
         try:
             while data := os.read(self._fd, _READ_SIZE):
                 self._link.receive(data)
         except BlockingIOError:
-            return
-        except (OSError, LinkError):
             pass
-        self._cut()
+        except (OSError, LinkError):
+            self._cut()
 
     def flush(self) -> None:
         if self._fd is None:

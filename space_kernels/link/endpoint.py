@@ -11,7 +11,7 @@ guest search for the next greeting, and the host pads a repeated greeting to end
 
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from space_kernels.link.streams import LARGEST_MESSAGE, LinkError, Receiver, Sender, Stream
 
@@ -150,8 +150,9 @@ class HostEndpoint(Endpoint):
 
 
 class GuestEndpoint(Endpoint):
-    def __init__(self) -> None:
+    def __init__(self, on_new_epoch: Callable[[], None] = lambda: None) -> None:
         super().__init__(b"")
+        self._on_new_epoch = on_new_epoch
 
     def _read_greeting(self) -> bool:
         if not (greeting := self._find_greeting(_MAGIC)):
@@ -159,6 +160,7 @@ class GuestEndpoint(Endpoint):
         self._tag, epoch, offsets = greeting
         if epoch != self.epoch:
             self._begin_epoch(epoch)
+            self._on_new_epoch()  # now, before anything else is sent in it
         self._resume(offsets)
         self._urgent = bytearray(self._greeting())
         return True

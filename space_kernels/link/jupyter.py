@@ -9,7 +9,7 @@ from typing import Any
 from space_kernels.link.streams import LARGEST_JUPYTER_MESSAGE
 
 DELIMITER = b"<IDS|MSG>"
-_LARGEST_HEADER = 2**16
+_LARGEST_HEADER, _LARGEST_PARSED = 2**16, 2**20
 TOO_LARGE = (
     f"A message was dropped because it is larger than {LARGEST_JUPYTER_MESSAGE // 2**20} MiB. "
     "Move large data through a file."
@@ -63,8 +63,9 @@ class Message:
 
     @property
     def content(self) -> dict[str, Any]:
+        """Empty if it is malformed, or too large to be worth the memory that parsing takes."""
         try:
-            return json_object(self.frames[3])
+            return json_object(self.frames[3]) if len(self.frames[3]) <= _LARGEST_PARSED else {}
         except ValueError:
             return {}
 

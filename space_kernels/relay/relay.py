@@ -1,6 +1,7 @@
 """Carries messages between a kernel's clients and its guest. The signing key stays on this side."""
 
 import asyncio
+import contextlib
 import json
 from collections import deque
 from pathlib import Path
@@ -15,6 +16,7 @@ from space_kernels.relay.unanswered import Unanswered
 _REQUESTS = {Stream.CONTROL: "control", Stream.STDIN: "stdin", Stream.SHELL: "shell"}
 _CHANNELS = _REQUESTS | {Stream.IOPUB: "iopub"}
 _MOST_HELD = 1000
+_LARGEST_PROMPT = 2**16
 _BATCH = 100  # messages in one turn, so that a flood cannot starve other kernels
 _RECONNECT_SECONDS = 1.0
 STALL_SECONDS = 5.0
@@ -53,6 +55,11 @@ class Relay:
         self._reconnected = self._loop.time() + (_RECONNECT_SECONDS if folder.exists() else 0)
         self.sockets = ClientSockets(folder, self.pump_soon)
         self._unanswered = Unanswered(folder / "unanswered")
+        # Those that wait for a guest. Their code went with the last daemon.
+        self._waiting = Unanswered(folder / "waiting")
+        if lost := self._waiting.take_all():
+            text = "The daemon stopped before this request reached the kernel. Send it again."
+            self._loop.call_at(self._reconnected, self._refuse_all, lost, "KernelUnavailable", text)
 
     @property
     def has_held(self) -> bool:
@@ -85,6 +92,8 @@ class Relay:
 
     def notify(self, text: str, parent: dict[str, Any] | None = None) -> None:
         """Show a line under a cell, by default the one that is running."""
+        if len(self._unpublished) > _BATCH:  # a guest can cause notices without end
+            return
         owed = self._unanswered.requests.values()
         cells = (request.header for _, request in owed if request.type == "execute_request")
         self.publish("stream", {"name": "stderr", "text": text + "\n"}, parent or next(cells, {}))
@@ -101,6 +110,7 @@ class Relay:
         for stream, held in self._held.items():
             self._refuse_all([(stream, m) for m in held if m.type.endswith("_request")], name, text)
             held.clear()
+        self._waiting.take_all()
 
     def forget_unanswered(self) -> None:
         self._unanswered.take_all()
@@ -173,12 +183,15 @@ class Relay:
                 return True
             if not self._observer.client_said(stream, message):
                 held.append(message)
+                if not self._guest and message.type.endswith("_request"):
+                    self._waiting.add(stream, message)
         while held and self._guest and self._guest.has_room(stream):
             self._to_guest(self._guest, stream, held.popleft())
             busy = True
         return busy
 
     def _to_guest(self, guest: Guest, stream: Stream, message: Message) -> None:
+        self._waiting.remove(message.id)
         is_request = message.type.endswith("_request")
         try:
             guest.send(stream, message)
@@ -200,7 +213,8 @@ class Relay:
                     break
                 if not (message := guest.receive(stream)):
                     break
-                self._to_clients(stream, message)
+                with contextlib.suppress(ValueError, RecursionError):  # it costs only itself
+                    self._to_clients(stream, message)
                 busy = True
         return busy
 
@@ -211,11 +225,13 @@ class Relay:
         self._observer.kernel_said(message)
         if stream is Stream.IOPUB:
             self._publish(message)
-        # A rewound guest answers again what it answered before.
-        elif message.route and (
-            stream is Stream.STDIN or self._unanswered.remove(message.parent_id)
-        ):
+        elif message.route and self._is_expected(stream, message):
             self.sockets.send(_REQUESTS[stream], signed(self._key, message))
+
+    def _is_expected(self, stream: Stream, message: Message) -> bool:
+        if stream is Stream.STDIN:
+            return sum(map(len, message.to_wire())) <= _LARGEST_PROMPT
+        return self._unanswered.remove(message.parent_id)  # a rewound guest answers a second time
 
     def close(self, *, keep: bool = False) -> None:
         self._closed = True
@@ -223,4 +239,5 @@ class Relay:
             if handle:
                 handle.cancel()
         self._unanswered.close()
+        self._waiting.close()
         self.sockets.close(keep=keep)

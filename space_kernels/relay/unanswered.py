@@ -1,6 +1,7 @@
 """The requests that a guest owes a reply. They are on disk too, in case the daemon is killed."""
 
 import contextlib
+import copy
 import os
 from pathlib import Path
 
@@ -35,8 +36,9 @@ class Unanswered:
                 os.ftruncate(self._journal.fileno(), 0)
 
     def add(self, stream: Stream, request: Message) -> None:
-        request.frames[3:] = [b"{}"]  # only its header is needed from here on
-        self.requests[request.id] = stream, request
+        stub = copy.copy(request)
+        stub.frames = [*request.frames[:3], b"{}"]  # only its header is needed from here on
+        self.requests[request.id] = stream, stub
         self._note((request.id, stream, request.route, request.frames[0]))
 
     def remove(self, request_id: str) -> bool:

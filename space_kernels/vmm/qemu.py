@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import socket
 from pathlib import Path
 from typing import Any
@@ -23,12 +24,18 @@ def clock_arguments() -> str:
     return f"tsc=reliable tsc_early_khz={float(host.cpu()['bogomips']) * 500:.0f}"
 
 
-def command_line(program: Path, shape: Shape, *, booting: bool) -> list[str]:
+def emulation_threads(version: str) -> str:
+    """Before 8.1, parallel vCPUs can run code that another has just patched, and Linux panics."""
+    numbers = tuple(map(int, re.findall(r"\d+", version)))
+    return "multi" if numbers >= (8, 1) else "single"
+
+
+def command_line(program: Path, threads: str, shape: Shape, *, booting: bool) -> list[str]:
     # A booting VM writes straight into the memory file; its clones map that file copy-on-write.
     memory = f"mem-path={base.MEMORY},size={shape.memory},share={'on' if booting else 'off'}"
     command = [
         *(str(program), "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"),
-        *("-sandbox", _SECCOMP, "-accel", "tcg,thread=multi,tb-size=256", "-cpu", _CPU),
+        *("-sandbox", _SECCOMP, "-accel", f"tcg,thread={threads},tb-size=256", "-cpu", _CPU),
         *(
             "-machine",
             "microvm,acpi=on,rtc=on,suppress-vmdesc=on,memory-backend=ram",
@@ -62,11 +69,10 @@ def command_line(program: Path, shape: Shape, *, booting: bool) -> list[str]:
 class QemuVm:
     writes_diffs = False
 
-    def __init__(self, program: Path, setting: Setting, *, booting: bool) -> None:
+    def __init__(self, command: list[str], setting: Setting, *, booting: bool) -> None:
         self.captured = base.Captured()
         self._mapped = (setting.folder / base.MEMORY).open("a+b" if booting else "rb")
         self._written = b""
-        command = command_line(program, setting.shape, booting=booting)
         self.process = setting.start(command, self.captured)
 
     async def call(self, *commands: tuple[str, dict[str, Any]]) -> Any:
@@ -138,7 +144,7 @@ class Qemu:
     name = "qemu"
 
     def __init__(self, program: Path, version: str) -> None:
-        self.program = program
+        self.program, self._threads = program, emulation_threads(version)
         self.fingerprint = {
             "VMM": f"QEMU {version}",
             "CPU model": host.hardware_fingerprint()["CPU model"],  # sets the TSC's rate
@@ -151,7 +157,8 @@ class Qemu:
         return await self._start(setting, booting=False)
 
     async def _start(self, setting: Setting, *, booting: bool) -> QemuVm:
-        vm = QemuVm(self.program, setting, booting=booting)
+        command = command_line(self.program, self._threads, setting.shape, booting=booting)
+        vm = QemuVm(command, setting, booting=booting)
         async with vm.process.starting("QEMU", vm.close):
             if not booting:
                 with await vm.process.connect_when_listening(_INCOMING) as incoming:

@@ -39,7 +39,7 @@ class WorkspaceServer(Folder):
         except OSError as error:
             raise SpaceKernelsError(
                 f"The folder {root} cannot be opened: {error.strerror}.",
-                "Start the kernel in a folder that exists and that you can read.",
+                "Put the folder back, or start a kernel in one that you can read.",
             ) from error
 
 

@@ -111,3 +111,17 @@ def test_a_daemon_killed_at_each_step_of_a_snapshot_or_clean_up_loses_no_listed_
     assert 4 < step < 99
     assert kernel.manager.is_alive()
     assert kernel.value("x + 1") == 42
+
+
+def test_a_restart_that_fails_keeps_the_kernels_snapshot(host, start):
+    notebook = start("small")
+    notebook.run("x = 41")
+    host.do("checkpoint", notebook)
+    notebook.run("import ipykernel; open(ipykernel.__file__, 'w').write('raise SystemExit(3)')")
+
+    with pytest.raises(SpaceKernelsError, match="exited with status 3"):
+        notebook.manager.restart_kernel(now=True)
+
+    assert host.state(notebook) == "suspended"
+    with attach(host, notebook.id) as rescued:
+        assert rescued.value("x + 1") == 42

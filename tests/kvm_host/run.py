@@ -64,7 +64,8 @@ def run_in_test_host(arguments):
         init = cpio.archive({"init": Path(__file__).with_name("init.sh").read_bytes()})
         initramfs.write_bytes((system / "initramfs").read_bytes() + init)
         command = [
-            *("qemu-system-x86_64", "-nodefaults", "-no-reboot", "-display", "none"),
+            *parts.emulator(),
+            *("-nodefaults", "-no-reboot", "-display", "none"),
             *("-accel", "tcg,thread=multi", "-cpu", CPU, "-smp", "2", "-m", MEMORY),
             *("-machine", "microvm,acpi=on,rtc=on", "-serial", "stdio"),
             *("-global", "virtio-mmio.force-legacy=false"),

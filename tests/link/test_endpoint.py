@@ -168,3 +168,15 @@ def test_damaged_frames_raise_only_link_errors(damage):
         for stream in Stream:
             message = pair.host.next_message(stream)
             assert message is None or sum(map(len, message)) <= 48
+
+
+def test_what_a_guest_repeats_for_a_new_epoch_comes_before_all_else():
+    guest = GuestEndpoint(lambda: guest.send(Stream.FILES, [b"repeated"]))
+    host = HostEndpoint()
+    for _ in range(2):  # the second greeting is of the same epoch
+        host.greet()
+        guest.receive(host.data_to_send())
+    guest.send(Stream.FILES, [b"new"])
+    host.receive(guest.data_to_send())
+
+    assert [host.next_message(Stream.FILES) for _ in range(3)] == [[b"repeated"], [b"new"], None]

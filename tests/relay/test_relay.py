@@ -1,6 +1,7 @@
 """The relay between real ZMQ clients and a scripted guest."""
 
 import asyncio
+import os
 import tempfile
 from collections import defaultdict, deque
 from pathlib import Path
@@ -47,6 +48,7 @@ class Rig:
 
     def client(self, name, kind=zmq.DEALER):
         socket = self.context.socket(kind)
+        socket.identity = name.encode() + os.urandom(4).hex().encode()
         socket.connect(f"ipc://{self.relay.sockets.folder / name}")
         return socket
 
@@ -133,5 +135,36 @@ def test_messages_carry_the_clones_session_and_not_the_templates(play):
         rig.relay.pump_soon()
 
         assert (await read(reader)).header["session"] == "clone"
+
+    play(scene)
+
+
+def test_a_request_that_was_waiting_when_the_daemon_ended_is_refused_by_the_next(play):
+    async def scene(rig):
+        shell = rig.client("shell")
+        await request(shell, "execute_request")
+        while not rig.relay.has_held:
+            await asyncio.sleep(0)
+
+        rig.relay.close(keep=True)
+        rig.relay = Relay(rig.relay.sockets.folder, KEY, rig)
+
+        assert (await read(shell)).content["ename"] == "KernelUnavailable"
+
+    play(scene)
+
+
+def test_a_guest_message_that_cannot_be_handled_costs_only_itself(play):
+    async def scene(rig):
+        rig.kernel_said = lambda message: rig.relay.notify("notice", message.parent)
+        rig.relay.attach(rig)
+        reader = await rig.subscriber()
+        swelling = compose("error", {}, "clone")
+        swelling.parent = {"a": "é" * 20_000}
+
+        rig.outgoing[Stream.IOPUB] += [swelling, compose("status", {}, "clone")]
+        rig.relay.detach()
+
+        assert [(await read(reader)).type for _ in range(2)] == ["stream", "status"]
 
     play(scene)

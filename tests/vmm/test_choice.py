@@ -16,6 +16,7 @@ from space_kernels.paths import Paths
 from space_kernels.units import GIB
 from space_kernels.vmm import choice, host, release
 from space_kernels.vmm import firecracker_versions as versions
+from space_kernels.vmm.qemu import emulation_threads
 
 
 @pytest.mark.parametrize("version", [(1, 11, 9), (1, 16, 0), (1, 16, 1)])
@@ -121,3 +122,15 @@ def test_a_release_with_another_digest_or_none_at_all_installs_nothing(published
         release.fetch(tmp_path / "programs", published[0] + ".gone")
 
     assert not (tmp_path / "programs").exists()
+
+
+def test_only_a_qemu_that_can_do_so_safely_runs_vcpus_in_parallel():
+    releases = ("7.2", "8.0", "8.1", "10.0", "unknown")
+
+    assert [emulation_threads(v) for v in releases] == [
+        "single",
+        "single",
+        "multi",
+        "multi",
+        "single",
+    ]
