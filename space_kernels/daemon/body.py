@@ -60,8 +60,6 @@ class Body:
         self.sandbox, self.template = sandbox, template
         self._serve_files(sandbox)
         await self.uplink.switch_to(await self.uplink.prepare(sandbox))
-        if share := self.record.blueprint.share:
-            await sandbox.order("share", path=share.root)
 
     async def replace_process(self) -> bool:
         """False if the VM is past that, in which case it is gone."""
@@ -84,14 +82,14 @@ class Body:
         await self._startup(sandbox).individualise()
         return True
 
-    async def claim(self, cwd: str, client_env: Mapping[str, str]) -> None:
+    async def claim(self, cwd: str, client_env: Mapping[str, str], *, first: bool) -> None:
         blueprint, sandbox = self.record.blueprint, self.live
         cwd = blueprint.share.cwd(cwd) if blueprint.share else HOME
         provided = await self.uplink.variables()
         env = {name: value for name, value in provided.items() if name not in blueprint.profile.env}
-        await self._startup(sandbox).claim(
-            cwd, env | passed_environment(blueprint.profile, client_env)
-        )
+        env |= passed_environment(blueprint.profile, client_env)
+        share = blueprint.share.root if blueprint.share and first else None
+        await self._startup(sandbox).claim(cwd, env, share)
         self.record.session = sandbox.session
         blueprint.kernel_info.update(sandbox.kernel_info)
 

@@ -110,7 +110,7 @@ class Kernel:
                 replaced = await self.body.replace_process()
             if not replaced:
                 await self.body.adopt_clone(*await new_sandbox())
-            await self.body.claim(launch.cwd, launch.env)
+            await self.body.claim(launch.cwd, launch.env, first=not replaced)
         finally:
             self._launching = False
 

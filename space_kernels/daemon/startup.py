@@ -4,10 +4,12 @@ import os
 import secrets
 import uuid
 from collections.abc import Mapping
+from typing import Any
 
 from space_kernels.config import DEFAULT_PRELOAD, Profile
 from space_kernels.daemon import dialects
 from space_kernels.daemon.sandbox import GuestError, Sandbox
+from space_kernels.daemon.sharing import FileService, Share
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.images.library import GuestKernel
 
@@ -56,8 +58,13 @@ class Startup:
             reply = await sandbox.ask("kernel_info_request", {}, await_idle=False)
             sandbox.kernel_info = reply.content
 
-    async def _run(self, code: str, *, may_fail: bool = False) -> None:
-        content = {"code": code, "silent": True, "store_history": False, "stop_on_error": False}
+    async def _run(self, code: str, *, may_fail: bool = False, silent: bool = True) -> None:
+        content = {
+            "code": code,
+            "silent": silent,
+            "store_history": not silent,
+            "stop_on_error": False,
+        }
         content |= {"user_expressions": {}, "allow_stdin": False}
         reply = await self._sandbox.ask("execute_request", content)
         if reply.content.get("status") != "ok" and not may_fail:
@@ -105,15 +112,25 @@ class Startup:
 
     async def rehearse(self) -> None:
         """Touch the pages that a claim and a first cell need, while nobody is waiting."""
-        if self._has_launcher:
-            for _ in range(2):
-                await self.claim(HOME, {})
-                await self._run("pass")
+        if not self._has_launcher:
+            return
+        sandbox = self._sandbox
+        (empty := sandbox.vm.process.folder / "empty").mkdir()
+        sandbox.files = FileService(Share(str(empty), False, (), ()).open(), sandbox.connection)
+        await self.claim(str(empty), {}, share=str(empty))
+        await self._run("1 + 1", silent=False)
+        await self.claim(HOME, {})
+        await sandbox.order("unshare", path=str(empty))
+        await sandbox.files.drain()
+        sandbox.files.close()
+        await sandbox.order("launcher", order={"op": "forget"})
 
-    async def claim(self, cwd: str, env: Mapping[str, str]) -> None:
+    async def claim(self, cwd: str, env: Mapping[str, str], share: str | None = None) -> None:
+        """`share` is the path at which the workspace is first to be shown."""
+        extras: dict[str, Any] = {"set_clock": True} | ({"share": share} if share else {})
         if self._has_launcher:
             order = {"op": "claim", "cwd": cwd, "env": env}
-            await self._sandbox.order("launcher", order=order, set_clock=True)
+            await self._sandbox.order("launcher", order=order, **extras)
             return
-        await self._sandbox.order("nothing", set_clock=True)
+        await self._sandbox.order("nothing", **extras)
         await (self._run(self._dialect.claim(cwd, env)) if self._dialect else self._start(cwd, env))

@@ -75,6 +75,8 @@ class Agent:
         try:
             if "now" in order:
                 self._machine.set_clock(order.pop("now"))
+            if "share" in order:  # these two ride on other orders, to save round trips
+                self._machine.show_workspace(order.pop("share"))
             getattr(self, "_do_" + order.pop("op"))(reply, **order)
         except Exception as error:  # process 1 must outlive any order
             reply({"error": f"{type(error).__name__}: {error}"})
@@ -115,8 +117,8 @@ class Agent:
             raise RuntimeError("the kernel exited")
         self._kernel.tell_launcher(order, reply)
 
-    def _do_share(self, reply: Reply, path: str) -> None:
-        self._machine.show_workspace(path)
+    def _do_unshare(self, reply: Reply, path: str) -> None:
+        self._machine.hide_workspace(path)
         reply({})
 
     def _do_network(self, reply: Reply, **settings: str) -> None:

@@ -42,6 +42,14 @@ def settle(app: Any) -> None:
     gc.freeze()
 
 
+def forget(app: Any) -> None:
+    """Leave no trace of the cells that were run as a rehearsal."""
+    history = app.shell.history_manager
+    app.shell.reset(new_session=True)
+    with history.db:
+        history.db.execute("DELETE FROM history")
+
+
 def individualise(app: Any, session: str) -> None:
     """Linux has fresh entropy by now. Pass it on to all that was seeded before the snapshot."""
     app.session.session = session
@@ -75,7 +83,7 @@ def claim(app: Any, cwd: str, env: dict[str, str]) -> None:
 def serve(app: Any, line: socket.socket, main_loop: Any) -> None:
     while data := line.recv(2**17):
         order = json.loads(data)
-        if order["op"] == "preload":  # some modules import only on the main thread
+        if order["op"] in ("preload", "forget"):  # imports and SQLite may need the main thread
             main_loop.add_callback(answer, app, line, order)
         else:
             answer(app, line, order)

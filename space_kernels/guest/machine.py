@@ -35,6 +35,8 @@ class Machine(Protocol):
 
     def show_workspace(self, path: str) -> None: ...
 
+    def hide_workspace(self, path: str) -> None: ...
+
     def join_network(self, address: str, netmask: str, gateway: str, certificate: str) -> None:
         """The gateway is the resolver too, and `certificate` is that of its authority."""
 

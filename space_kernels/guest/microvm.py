@@ -23,7 +23,7 @@ _CGROUP = Path("/sys/fs/cgroup/kernel")
 _AGENT_MEMORY = 48 * 2**20
 _MOST_TASKS = 4096
 _MS_RDONLY, _MS_BIND, _MS_REC, _MS_NOATIME = 1, 0x1000, 0x4000, 0x400
-_MS_NOSUID, _MS_NODEV = 2, 4
+_MS_NOSUID, _MS_NODEV, _MNT_DETACH = 2, 4, 2
 _RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
 _BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -95,6 +95,7 @@ class MicroVm:
 
     def __init__(self) -> None:
         _mount_everything()
+        self._made_for_workspace: list[Path] = []
         shutil.copy(Path(__file__).with_name("launcher.py"), self.launcher)
         socket.sethostname("space")
         network.bring_up(b"lo")  # the debugger and forked children need it
@@ -146,7 +147,14 @@ class MicroVm:
         return session
 
     def show_workspace(self, path: str) -> None:
-        bind(_WORKSPACE, ROOT + path)
+        target = Path(ROOT + path)
+        self._made_for_workspace = [each for each in (target, *target.parents) if not each.exists()]
+        bind(_WORKSPACE, str(target))
+
+    def hide_workspace(self, path: str) -> None:
+        _libc.umount2(os.fsencode(ROOT + path), _MNT_DETACH)
+        for folder in self._made_for_workspace:
+            folder.rmdir()
 
     def join_network(self, address: str, netmask: str, gateway: str, certificate: str) -> None:
         network.configure(address, netmask, gateway)

@@ -10,14 +10,19 @@ import tempfile
 from space_kernels.vmm.host import cpu
 from tests.bench.measure import as_line
 from tests.support.cache import RESULTS
-from tests.support.host import running_host
+from tests.support.host import VCPUS, running_host
 
 SUITES = ["latency", "files", "snapshots", "proxy"]
-PROFILES = """
+PROFILES = f"""
+[profiles.python]
+{VCPUS}
+
 [profiles.unpooled]
+{VCPUS}
 pool = 0
 
 [profiles.by-hand]  # so that no snapshot begins in the middle of a measurement
+{VCPUS}
 pool = 0
 checkpoint_every = "off"
 """

@@ -36,12 +36,16 @@ def test_preloaded_modules_are_imported_and_reseeded(start):
     )
 
 
-def test_the_first_cell_is_number_one_in_an_empty_namespace(notebook):
+def test_the_first_cell_is_number_one_in_an_empty_namespace(host, start):
+    host.client.call("prepare", profile="python")  # a pooled clone has rehearsed a cell
+    notebook = start()
+
     result = notebook.run("print([name for name in globals() if name[0] != '_'], len(In), Out)")
 
     assert result.reply["content"]["execution_count"] == 1
     assert result.stdout == "['In', 'Out', 'get_ipython', 'exit', 'quit', 'open'] 2 {}\n"
     assert notebook.value("hasattr(sys, 'last_value')", "import sys") is False
+    assert notebook.run("%history -g 1 + [1]").stdout.count("\n") == 0
 
 
 @pytest.mark.vm

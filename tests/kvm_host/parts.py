@@ -9,7 +9,7 @@ import tomllib
 import zipfile
 from pathlib import Path
 
-from space_kernels.images import bootstrap, runtime
+from space_kernels.images import runtime
 from space_kernels.images.build import Recipe, build_root
 from tests.support.cache import CACHE, REPOSITORY
 
@@ -60,25 +60,6 @@ def system():
     return folder
 
 
-def emulator():
-    """The command that runs Debian 13's QEMU. Those before 8.1 crash a busy host now and then."""
-    root = CACHE / "qemu-13"
-    if not root.exists():
-        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-            tar, options = Path(folder, "tar"), ["--variant=extract", "--include=qemu-system-x86"]
-            bootstrap.debian_tar("Fetching QEMU", tar, options, {}, lambda line: None)
-            (draft := Path(folder, "root")).mkdir()
-            subprocess.run(["tar", "-xf", tar, "-C", draft, "./usr"], check=True)
-            draft.rename(root)
-    libraries = root / "usr/lib/x86_64-linux-gnu"
-    return [
-        *("env", f"QEMU_MODULE_DIR={libraries}/qemu", libraries / "ld-linux-x86-64.so.2"),
-        *("--library-path", libraries, root / "usr/bin/qemu-system-x86_64"),
-        *("-L", root / "usr/share/qemu", "-L", root / "usr/share/seabios"),
-    ]
-
-
 if __name__ == "__main__":
     firecracker()
     system()
-    emulator()

@@ -64,9 +64,9 @@ def run_in_test_host(arguments):
         init = cpio.archive({"init": Path(__file__).with_name("init.sh").read_bytes()})
         initramfs.write_bytes((system / "initramfs").read_bytes() + init)
         command = [
-            *parts.emulator(),
-            *("-nodefaults", "-no-reboot", "-display", "none"),
-            *("-accel", "tcg,thread=multi", "-cpu", CPU, "-smp", "2", "-m", MEMORY),
+            *("qemu-system-x86_64", "-nodefaults", "-no-reboot", "-display", "none"),
+            # One CPU: with two, QEMU 7.2 now and then crashes a Linux that patches its own code.
+            *("-accel", "tcg", "-cpu", CPU, "-smp", "1", "-m", MEMORY),
             *("-machine", "microvm,acpi=on,rtc=on", "-serial", "stdio"),
             *("-global", "virtio-mmio.force-legacy=false"),
             *("-kernel", system / "vmlinux", "-initrd", initramfs),

@@ -22,8 +22,10 @@ from tests.support.cache import CACHE, REPOSITORY, link_images
 
 # Every distinct shape costs a boot, so the suite makes do with two.
 SMALL = 'vcpus = 1\nmemory = "384 MB"\ndisk = "128m"\npreload = []\nenv = { MODE = "dev" }\n'
+VCPUS = f"vcpus = {min(2, os.cpu_count())}"
 PROFILES = f"""
 [profiles.python]
+{VCPUS}
 pool = 1
 checkpoint_every = "off"
 
