@@ -12,7 +12,7 @@ from tests.bench.measure import as_line
 from tests.support.cache import RESULTS
 from tests.support.host import VCPUS, running_host
 
-SUITES = ["latency", "files", "snapshots", "proxy"]
+SUITES = ["latency", "snapshots", "files", "proxy"]
 PROFILES = f"""
 [profiles.python]
 {VCPUS}

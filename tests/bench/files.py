@@ -5,7 +5,7 @@ import functools
 import os
 from pathlib import Path
 
-from tests.bench.measure import compare
+from tests.bench.measure import FEW_ROUNDS, compare
 from tests.support.notebook import Notebook
 
 GUEST = """
@@ -64,6 +64,6 @@ def rows(host, rounds):
                 functools.partial(notebook.value, f"timed({function}, {folder!r})")
                 for folder in (os.getcwd(), "/var/tmp")
             )
-            yield compare(work, ours, own_disk, max(1, rounds // 7), against="the guest's disk")
+            yield compare(work, ours, own_disk, FEW_ROUNDS, against="the guest's disk")
         after = peak_mib(host.daemon.pid)
         yield {"work": "The daemon's peak memory", "before_mib": before, "after_mib": after}

@@ -46,6 +46,7 @@ def rows(host, rounds):
             lambda: first_reply(host, f"space-{profile}", code),
             lambda: first_reply(host, LOCAL, code),
             rounds,
+            warm_up=1,
         )
 
     yield from_start("Start to first reply, pool hit", "python", "1 + 1", rounds)
@@ -57,5 +58,6 @@ def rows(host, rounds):
             "Round trip of `pass`",
             lambda: timed_cell(ours, "pass"),
             lambda: timed_cell(local, "pass"),
-            5 * rounds,
+            2 * rounds,
+            warm_up=1,
         )

@@ -1,6 +1,10 @@
 """Times our side and a baseline in turns, so that both meet the same noise."""
 
+import os
 import statistics
+
+# For work that takes minutes under two layers of emulation.
+FEW_ROUNDS = 1 if os.environ.get("SPACE_TEST_HOST") else 3
 
 
 def summary(samples):
@@ -9,9 +13,9 @@ def summary(samples):
     return {"median_ms": round(statistics.median(milliseconds), 1), "p90_ms": round(p90, 1)}
 
 
-def compare(work, ours, baseline, rounds, against="local ipykernel"):
-    """Each function returns seconds. One round is thrown away, to warm the page cache."""
-    pairs = [(ours(), baseline()) for _ in range(rounds + 1)][1:]
+def compare(work, ours, baseline, rounds, against="local ipykernel", warm_up=0):
+    """Each function returns seconds. The `warm_up` rounds are thrown away."""
+    pairs = [(ours(), baseline()) for _ in range(rounds + warm_up)][warm_up:]
     mine, theirs = map(summary, zip(*pairs, strict=True))
     ratio = round(mine["median_ms"] / theirs["median_ms"], 3)
     return {

@@ -5,7 +5,7 @@ import time
 
 from tests.bench import latency
 from tests.bench.files import peak_mib
-from tests.bench.measure import compare
+from tests.bench.measure import FEW_ROUNDS, compare
 from tests.support.notebook import Notebook
 
 # Random bytes are our worst case: they do not compress, and nothing unpickles faster.
@@ -16,7 +16,7 @@ CHANGE = "for block in data[:10]: block[:] = os.urandom(10**6)"
 def rows(host, rounds):
     if host.lane == "process":  # which has no snapshots
         return
-    rounds = max(1, rounds // 7)
+    rounds = FEW_ROUNDS
     with latency.started(latency.LOCAL) as local:
         latency.timed_cell(local, f"{MAKE}\nwith open('data', 'wb') as f: pickle.dump(data, f)")
     with contextlib.closing(Notebook("by-hand")) as notebook:

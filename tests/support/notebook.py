@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jupyter_client import BlockingKernelClient, KernelManager
 
-PATIENCE = 300  # only a failing test waits this long
+PATIENCE = 600  # only a failing test waits this long
 
 
 @dataclass
