@@ -73,7 +73,7 @@ def findings(paths: Paths) -> Iterator[Finding]:
     yield _examine("kvm", _kvm, failure="warning")
     yield _examine("disks", lambda: str(programs.require("mke2fs")))
     yield _examine("builds", _build_tools, failure="warning")
-    yield _examine("network", _network, failure="warning")
+    yield (network := _examine("network", _network, failure="warning"))
     running = Client(paths).is_running()
     yield Finding("daemon", "ok", "Running." if running else "It starts when first needed.")
     try:
@@ -85,6 +85,9 @@ def findings(paths: Paths) -> Iterator[Finding]:
     yield Finding("config", "ok", f"{paths.config_file}{absent}")
     yield _vmm(config, paths)
     for name, profile in config.profiles.items():
+        if network.status != "ok" and config.needs_network(profile):
+            yield Finding(f"profile {name}", "warning", "It needs the network, so it cannot start.")
+            continue
         yield _examine(
             f"profile {name}", functools.partial(_profile, profile, Library(paths.images))
         )

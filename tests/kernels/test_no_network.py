@@ -25,5 +25,7 @@ def test_without_a_tap_offline_profiles_run_and_the_others_say_what_is_missing(t
         setup = host.run(*hide_tun, sys.executable, "-m", "space_kernels", "setup")
 
         assert "Warning: The profile 'python-pip' cannot start here" in setup.stderr
+        doctor = host.run(*hide_tun, sys.executable, "-m", "space_kernels", "doctor")
+        assert "It needs the network, so it cannot start." in doctor.stdout
         assert host.cli("run", notebook).stdout == "['lo']\n"
         assert "/dev/net/tun" in refusal(host.cli("run", notebook, "--profile", "python-pip"))
