@@ -134,6 +134,7 @@ class Call(web.RequestHandler):
 
     async def _call_connect(self, kernel: str) -> str:
         found = self._service.find(kernel)
+        found.relay.sockets.advertise()
         path = found.relay.sockets.folder / "kernel.json"
         files.write_atomically(path, json.dumps(_connection_info(found)).encode())
         return str(path)

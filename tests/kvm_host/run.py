@@ -5,6 +5,7 @@ Usage: python -m tests.kvm_host.run PYTHON-ARGUMENTS...
 QEMU can emulate AMD's virtualisation, so a Linux booted under it has a working /dev/kvm.
 """
 
+import contextlib
 import importlib.metadata
 import os
 import shlex
@@ -24,11 +25,13 @@ from tests.support.cache import CACHE, REPOSITORY, RESULTS, link_images
 MEMORY = "8G"
 # check=off: QEMU would list each of the real processor's features that it cannot emulate.
 CPU = "EPYC,+svm,+npt,check=off"
-SECONDS = 3600
+SECONDS, NUDGE_SECONDS = 4200, 0.25
 COMMAND = """
 export PATH=/work/bin:{path} NO_COLOR=1 HOME=/root LANG=C.UTF-8 PYTHONPATH=/work/repo:/work/site
 # Emulated vector instructions are far slower than OpenSSL's plain code.
 export OPENSSL_ia32cap='~0x1000020000000000:0' SPACE_TEST_HOST=emulated
+stty -echo
+cat /dev/ttyS0 > /dev/null &  # takes the nudges
 cd /work/repo
 python -u {arguments} < /dev/null
 """
@@ -51,6 +54,18 @@ def stage(folder, arguments):
     (folder / "command").write_text(
         COMMAND.format(path=SEARCH_PATH, arguments=shlex.join(arguments))
     )
+
+
+def run_with_nudges(command):
+    """Emulated SVM can lose a timer interrupt, and the host then sleeps until another comes."""
+    with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0) as emulator:
+        for _ in range(int(SECONDS / NUDGE_SECONDS)):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                emulator.wait(NUDGE_SECONDS)
+                return
+            with contextlib.suppress(BrokenPipeError):
+                emulator.stdin.write(b"\n")
+        emulator.kill()
 
 
 def run_in_test_host(arguments):
@@ -76,7 +91,7 @@ def run_in_test_host(arguments):
             *("-drive", f"id=work,file={disk},format=raw,if=none,cache=unsafe"),
             *("-device", "virtio-blk-device,drive=work"),
         ]
-        subprocess.run(command, stdin=subprocess.DEVNULL, timeout=SECONDS, check=True)
+        run_with_nudges(command)
         programs.run("Reading the results", ["debugfs", "-R", f"rdump /out {folder}", disk])
         RESULTS.mkdir(exist_ok=True)
         for result in folder.glob("out/*.json"):
