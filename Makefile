@@ -6,6 +6,10 @@ export PATH := $(PATH):$(CURDIR)/$(BIN)
 # The network tests make namespaces of their own.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,unshare --user --map-root-user)
 WITH_KVM := $(AS_ROOT) $(BIN)/python -m tests.kvm_host.run
+PYTEST := $(AS_ROOT) $(BIN)/pytest -q
+ON_FIRECRACKER := $(WITH_KVM) -m pytest -q --lane firecracker
+# The Firecracker lane is the longest by far, so this part of it runs on the other core.
+SECOND_PART := tests/kernels/test_suspend.py
 
 .PHONY: run lab quick test bench lint packages test-images
 
@@ -18,11 +22,12 @@ lab: .venv/lab
 	$(BIN)/jupyter lab examples/tour.ipynb
 
 quick: lint .venv/bin/vault
-	$(AS_ROOT) $(BIN)/pytest -q
+	$(PYTEST)
 
 test: lint .venv/bin/vault test-images
-	scripts/in-parallel '$(AS_ROOT) $(BIN)/pytest -q && $(AS_ROOT) $(BIN)/pytest -q --lane qemu' \
-		'$(WITH_KVM) -m pytest -q --lane firecracker'
+	scripts/in-parallel \
+		'$(PYTEST) && $(PYTEST) --lane qemu && SPACE_TEST_PART=2 $(ON_FIRECRACKER) $(SECOND_PART)' \
+		'$(ON_FIRECRACKER) --ignore $(SECOND_PART)'
 
 bench: test-images
 	$(AS_ROOT) $(BIN)/python -m tests.bench --lane process

@@ -30,8 +30,6 @@ COMMAND = """
 export PATH=/work/bin:{path} NO_COLOR=1 HOME=/root LANG=C.UTF-8 PYTHONPATH=/work/repo:/work/site
 # Emulated vector instructions are far slower than OpenSSL's plain code.
 export OPENSSL_ia32cap='~0x1000020000000000:0' SPACE_TEST_HOST=emulated
-stty -echo
-cat /dev/ttyS0 > /dev/null &  # takes the nudges
 cd /work/repo
 python -u {arguments} < /dev/null
 """
@@ -64,7 +62,7 @@ def run_with_nudges(command):
                 emulator.wait(NUDGE_SECONDS)
                 return
             with contextlib.suppress(BrokenPipeError):
-                emulator.stdin.write(b"\n")
+                emulator.stdin.write(b"\x11")  # XON, which a terminal neither keeps nor echoes
         emulator.kill()
 
 

@@ -64,8 +64,9 @@ class Host:
             "JUPYTER_DATA_DIR": str(self.home / "jupyter"),
         }
         if lane != "process":
-            link_images(CACHE / lane / "images")
-            self.paths.data.symlink_to(CACHE / lane)
+            data = CACHE / (lane + os.environ.get("SPACE_TEST_PART", ""))  # one for each daemon
+            link_images(data / "images")
+            self.paths.data.symlink_to(data)
 
     @property
     def env(self):
