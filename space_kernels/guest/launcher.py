@@ -108,6 +108,8 @@ def main() -> None:
             context.sndhwm = 0
             super().init_iopub(context)
 
+    # The guest's clock can run on through a pause, which would time out a flush and say so.
+    importlib.import_module("ipykernel.iostream").OutStream.flush_timeout = 10**9
     app = App.instance()
     app.initialize([*sys.argv[1:], "--HistoryManager.hist_file=:memory:"])
     loop = importlib.import_module("tornado.ioloop").IOLoop.current()
