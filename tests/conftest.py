@@ -15,6 +15,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--lane", choices=["process", "qemu", "firecracker"], default="process")
+    parser.addoption("--slow", choices=["skip", "also", "only"], default="skip")
 
 
 def lanes_of(test):
@@ -27,10 +28,15 @@ def lanes_of(test):
     return {"process", "qemu", "firecracker"} if uses_host else {"process"}
 
 
+def is_wanted(test, lane, slow):
+    is_slow = any(lane in (mark.args or [lane]) for mark in test.iter_markers("slow"))
+    return lane in lanes_of(test) and slow != ("skip" if is_slow else "only")
+
+
 def pytest_collection_modifyitems(config, items):
-    lane = config.getoption("lane")
-    config.hook.pytest_deselected(items=[test for test in items if lane not in lanes_of(test)])
-    items[:] = [test for test in items if lane in lanes_of(test)]
+    choice = config.getoption("lane"), config.getoption("slow")
+    config.hook.pytest_deselected(items=[test for test in items if not is_wanted(test, *choice)])
+    items[:] = [test for test in items if is_wanted(test, *choice)]
 
 
 @pytest.fixture(scope="session")
