@@ -10,3 +10,15 @@ class SpaceKernelsError(Exception):
 
     def __str__(self) -> str:
         return f"{self.cause} {self.fix}\n{self.detail}".rstrip()
+
+
+class NotFound(SpaceKernelsError):
+    """There is no such kernel, snapshot or profile, or it is another user's."""
+
+
+class NotPermitted(SpaceKernelsError):
+    """A profile, a kernel's limits or a quota forbids it."""
+
+
+class BadInput(SpaceKernelsError):
+    """An argument makes no sense."""

@@ -2,11 +2,12 @@
 
 import hashlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from space_kernels.errors import SpaceKernelsError
 
+SYSTEM_VARIABLE = "SPACE_KERNELS_SYSTEM"
 # A Unix socket's path holds 107 bytes, and the names below this folder need 20.
 _LONGEST_SOCKET_FOLDER = 85
 
@@ -16,11 +17,14 @@ class Paths:
     config: Path
     data: Path
     state: Path
+    public_socket: Path | None = None  # where a system daemon's users reach it
 
     @classmethod
     def from_environment(cls) -> "Paths":
-        if home := os.environ.get("SPACE_KERNELS_HOME"):
-            return cls.under(Path(home).expanduser().absolute())
+        if os.environ.get(SYSTEM_VARIABLE):
+            return cls.for_system()
+        if home := _home():
+            return cls.under(home)
 
         def xdg(variable: str, default: str) -> Path:
             value = os.environ.get(variable, "")
@@ -37,6 +41,18 @@ class Paths:
     @classmethod
     def under(cls, home: Path) -> "Paths":
         return cls(home, home / "data", home / "state")
+
+    @classmethod
+    def for_system(cls, home: Path | None = None) -> "Paths":
+        if home := home or _home():
+            return replace(cls.under(home), public_socket=home / "run/daemon.sock")
+        stored = Path("/var/lib/space-kernels")
+        socket = Path("/run/space-kernels/daemon.sock")
+        return cls(Path("/etc/space-kernels"), stored / "data", stored / "state", socket)
+
+    @property
+    def system(self) -> bool:
+        return self.public_socket is not None
 
     @property
     def config_file(self) -> Path:
@@ -67,6 +83,10 @@ class Paths:
         return self.state / "vms"
 
     @property
+    def running(self) -> Path:
+        return self.state / "running"
+
+    @property
     def log(self) -> Path:
         return self.state / "daemon.log"
 
@@ -80,6 +100,11 @@ class Paths:
 
     @property
     def sockets(self) -> Path:
+        """Holds a folder for each kernel's sockets."""
+        return self.public_socket.parent if self.public_socket else self._private_sockets
+
+    @property
+    def _private_sockets(self) -> Path:
         preferred = self.state / "run"
         if len(os.fsencode(preferred)) <= _LONGEST_SOCKET_FOLDER:
             return preferred
@@ -88,16 +113,22 @@ class Paths:
 
     @property
     def api_socket(self) -> Path:
-        return self.sockets / "daemon.sock"
+        """Only the daemon's own user can reach this one."""
+        return self._private_sockets / "daemon.sock"
 
 
-def private_folder(path: Path) -> Path:
-    """Create a folder that only this user can enter, and refuse one that another user planted."""
+def _home() -> Path | None:
+    home = os.environ.get("SPACE_KERNELS_HOME")
+    return Path(home).expanduser().absolute() if home else None
+
+
+def private_folder(path: Path, mode: int = 0o700) -> Path:
+    """Create a folder that only this user can list, and refuse one that another user planted."""
     try:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         if {path.lstat().st_uid, path.stat().st_uid} != {os.getuid()}:
             raise PermissionError(0, "it belongs to another user")
-        path.chmod(0o700)
+        path.chmod(mode)
     except OSError as error:
         raise SpaceKernelsError(
             f"Cannot use the folder {path}: {error.strerror}.",

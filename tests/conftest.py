@@ -19,6 +19,8 @@ def pytest_addoption(parser):
 
 
 def lanes_of(test):
+    if mark := test.get_closest_marker("lanes"):
+        return set(mark.args)
     if test.get_closest_marker("native"):
         return {"qemu"}
     if test.get_closest_marker("vm"):

@@ -1,5 +1,6 @@
 """The entry point."""
 
+import os
 from typing import Any
 
 import click
@@ -7,6 +8,7 @@ import click
 from space_kernels.cli import daemon, doctor, images, kernels, network, run, setup, snapshots
 from space_kernels.cli.terminal import say
 from space_kernels.errors import SpaceKernelsError
+from space_kernels.paths import SYSTEM_VARIABLE
 
 
 class _Commands(click.Group):
@@ -37,5 +39,8 @@ class _Commands(click.Group):
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="space-kernels")
-def main() -> None:
+@click.option("--system", is_flag=True, help="Manage the daemon that serves all users, as root.")
+def main(system: bool) -> None:
     """Jupyter kernels that each run in their own microVM."""
+    if system:
+        os.environ[SYSTEM_VARIABLE] = "1"
