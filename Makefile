@@ -21,10 +21,10 @@ lab: .venv/lab
 	$(BIN)/space-kernels setup
 	$(BIN)/jupyter lab examples/tour.ipynb
 
-quick: lint .venv/bin/vault
+quick: lint $(BIN)/vault $(BIN)/weed
 	$(PYTEST)
 
-test: lint .venv/bin/vault test-images
+test: lint $(BIN)/vault $(BIN)/weed test-images
 	scripts/in-parallel \
 		'$(PYTEST) && $(PYTEST) --lane qemu && SPACE_TEST_PART=2 $(ON_FIRECRACKER) $(SECOND_PART)' \
 		'$(ON_FIRECRACKER) --ignore $(SECOND_PART)'
@@ -52,8 +52,8 @@ packages:
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
-.venv/bin/vault: | .venv/product
-	scripts/install-vault $@
+$(addprefix $(BIN)/,vault weed helm kube-apiserver etcd): | .venv/product
+	scripts/install-tool $@
 
 .venv/lab: .venv/product
 	$(BIN)/pip install --quiet --editable '.[lab]'

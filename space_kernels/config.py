@@ -10,6 +10,7 @@ from space_kernels.egress.rules import read_rule
 from space_kernels.egress.secrets import Secret, read_secrets
 from space_kernels.egress.settings import Settings, read_network
 from space_kernels.errors import SpaceKernelsError
+from space_kernels.snapshots.settings import Snapshots, read_snapshots
 from space_kernels.units import GIB, MIB
 
 
@@ -38,13 +39,6 @@ class Profile:
     package_index: bool = False
 
 
-@dataclass(frozen=True)
-class Snapshots:
-    store: Path | None = None
-    key: str | None = None
-    quota: int = 20 * GIB
-
-
 DEFAULT_PRELOAD = ("numpy", "pandas", "matplotlib")
 BUILT_IN = {
     "python": Profile("python", "Python (microVM)"),
@@ -57,7 +51,7 @@ class Config:
     vmm: str = "auto"
     firecracker: Path | None = None
     profiles: Mapping[str, Profile] = field(default_factory=lambda: BUILT_IN)
-    snapshots: Snapshots = Snapshots()
+    snapshots: Snapshots = field(default_factory=Snapshots)
     network: Settings = field(default_factory=Settings)
     secrets: Mapping[str, tuple[Secret, ...]] = field(default_factory=dict)  # by profile
     private_paths: tuple[str, ...] = ()  # all that the file names, which no workspace may show
@@ -99,9 +93,6 @@ _profile_name = values.matching(
     r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}", "letters, digits, dots, hyphens and underscores"
 )
 _local_path = values.matching(r"(?!\w+://)[^\x00-\x1f]+", "a path on this host")
-_key_setting = values.matching(
-    r"(file|command|vault):.+", '"file:PATH", "command:..." or "vault:NAME"'
-)
 
 
 class _Reader:
@@ -117,7 +108,7 @@ class _Reader:
             "vmm": values.choice("auto", "firecracker", "qemu"),
             "firecracker": self._path,
             "profiles": self._profiles,
-            "snapshots": self._snapshots,
+            "snapshots": functools.partial(read_snapshots, path=self._path),
             "network": functools.partial(read_network, base=self._folder),
         }
         config = Config(**values.fields(document, "", readers), secrets=self._secrets)
@@ -128,16 +119,6 @@ class _Reader:
     def _path(self, value: object, place: str) -> Path:
         self._named.append(self._folder / Path(_local_path(value, place)).expanduser())
         return self._named[-1]
-
-    def _key(self, value: object, place: str) -> str:
-        setting: str = _key_setting(value, place)
-        if setting.startswith("file:"):
-            self._path(setting.removeprefix("file:"), place)
-        return setting
-
-    def _snapshots(self, value: object, place: str) -> Snapshots:
-        readers = {"store": self._path, "key": self._key, "quota": values.size(least=MIB)}
-        return Snapshots(**values.fields(value, place, readers))
 
     def _profiles(self, value: object, place: str) -> dict[str, Profile]:
         readers = _PROFILE_KEYS | {"secrets": functools.partial(read_secrets, base=self._folder)}

@@ -14,9 +14,10 @@ from space_kernels.daemon.stored import Record
 from space_kernels.egress.secret_store import SecretStore
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.paths import Paths, private_folder
-from space_kernels.snapshots import keys
+from space_kernels.snapshots import keyring, keys
 from space_kernels.snapshots.retention import Policy
 from space_kernels.snapshots.store import Store, Summary, Whole
+from space_kernels.snapshots.users import USERS, encode_user
 from space_kernels.vmm.base import DISK, MEMORY
 
 UNDO = "before-rollback"
@@ -24,7 +25,13 @@ _TEMPLATE = "template "  # begins the kernel name under which a template's memor
 _DEFAULT_KEY = "snapshot.key"
 _PRUNE_SECONDS = 300
 _DEFAULT_KEEP = 7 * 86400
+_USER = "{user}"
+_key_lock = threading.Lock()
 log = logging.getLogger(__name__)
+
+
+def _own(folder: Path, user: str | None) -> Path:
+    return folder if user is None else folder / USERS / encode_user(user)
 
 
 def resolve_snapshot(wanted: str, snapshots: Sequence[Summary]) -> Summary:
@@ -40,12 +47,15 @@ def resolve_snapshot(wanted: str, snapshots: Sequence[Summary]) -> Summary:
 class Archive:
     """Methods that are not async block, and are for worker threads."""
 
-    def __init__(self, paths: Paths, in_use: Callable[[], Collection[str | None]]) -> None:
-        self.paths, self._in_use = paths, in_use
-        self.records = Records(private_folder(paths.state) / "records.sqlite")
-        self.pins = Pins(paths)
+    def __init__(
+        self, paths: Paths, in_use: Callable[[], Collection[str | None]], user: str | None = None
+    ) -> None:
+        self.paths, self._in_use, self.user = paths, in_use, user
+        self.quota: Callable[[], int] = lambda: self.config().snapshots.quota
+        self.records = Records(private_folder(_own(paths.state, user)) / "records.sqlite")
+        self.pins = Pins(paths.pinned if user is None else _own(paths.data, user) / "pinned")
         self._store: Store | None = None  # kept, for the listing that it remembers
-        self._key_lock, self._base_lock = threading.Lock(), threading.Lock()
+        self._base_lock = threading.Lock()
         self._tidying: asyncio.Task[None] | None = None
         self._tidy_again = False
         self._tidied, self._added = 0.0, 0
@@ -53,25 +63,34 @@ class Archive:
     def config(self) -> Config:
         return load_config(self.paths.config_file)
 
-    def _location(self) -> tuple[Path, keys.Key]:
+    def _key(self, setting: str | None, user: str | None) -> keys.Key:
+        setting = (setting or f"file:{_DEFAULT_KEY}").replace(_USER, encode_user(user))
+        return keys.open_key(setting, self.paths.config)
+
+    def _location(self, user: str | None) -> tuple[Path, keys.Key]:
         settings = self.config().snapshots
-        key = keys.open_key(settings.key or f"file:{_DEFAULT_KEY}", self.paths.config)
-        return settings.store or self.paths.snapshots, key
+        return _own(settings.store or self.paths.snapshots, user), self._key(settings.key, user)
 
     def store(self, *, writing: bool = False) -> Store:
-        self._store = store = Store(*self._location())
-        key_file = self.paths.config / _DEFAULT_KEY
-        with self._key_lock:
-            if (
-                writing
-                and not (self.config().snapshots.key or key_file.exists())
-                and store.is_new()
-            ):
-                keys.generate_key_file(key_file)
+        folder, key = self._location(self.user)
+        self._store = store = Store(folder, key)
+        if writing and isinstance(key, keys.FileKey):
+            with _key_lock:
+                if not key.path.exists() and self._may_generate_key(store):
+                    keys.generate_key_file(key.path)
         return store
 
+    def _may_generate_key(self, store: Store) -> bool:
+        """Only a key file that no store is bound to yet, and that the admin did not name."""
+        settings = self.config().snapshots
+        if settings.key:
+            return _USER in settings.key and store.is_new()
+        return not keyring.any_below(settings.store or self.paths.snapshots) and store.is_new()
+
     def secrets(self) -> SecretStore:
-        return SecretStore(*self._location())
+        """A name that a user has not set is looked up among the admin's."""
+        admins = None if self.user is None else SecretStore(*self._location(None))
+        return SecretStore(*self._location(self.user), fallback=admins)
 
     def set_secret(self, name: str, value: bytes) -> None:
         self.store(writing=True)
@@ -111,7 +130,7 @@ class Archive:
             raise
 
     def rotate_key(self, to: str | None) -> None:
-        self.store(writing=True).rotate(keys.open_key(to, self.paths.config) if to else None)
+        self.store(writing=True).rotate(self._key(to, self.user) if to else None)
 
     def saved(self, summary: Summary, quota: int) -> None:
         self._added += summary.stored
@@ -145,7 +164,7 @@ class Archive:
         protected = {each for each in needed if each}
         store.delete(each.id for each in automatic if each.id not in protected)
         keep = {record.id: record.blueprint.profile.keep for record in records}
-        policy = Policy(_DEFAULT_KEEP, self.config().snapshots.quota, keep)
+        policy = Policy(_DEFAULT_KEEP, self.quota(), keep)
         store.prune(policy, now=time.time(), protected=protected)
         for kernel_id in ended - {each.kernel for each in store.list()}:
             self.records.delete_if_ended(kernel_id)

@@ -13,7 +13,7 @@ from space_kernels import files
 from space_kernels.config import Config
 from space_kernels.daemon.stored import Blueprint
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.paths import Paths, private_folder
+from space_kernels.paths import private_folder
 from space_kernels.vmm import base, host
 from space_kernels.vmm.choice import open_firecracker, open_qemu
 
@@ -31,8 +31,8 @@ def check_compatible(saved: dict[str, str], here: dict[str, str]) -> None:
 
 
 class Pins:
-    def __init__(self, paths: Paths) -> None:
-        self._root = paths.pinned
+    def __init__(self, root: Path) -> None:
+        self._root = root
         self._lock = threading.Lock()
 
     def folder(self, blueprint: Blueprint) -> Path:

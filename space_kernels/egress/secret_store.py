@@ -31,9 +31,9 @@ def checked(value: bytes, origin: str) -> bytes:
 
 
 class SecretStore:
-    def __init__(self, folder: Path, key: Key) -> None:
-        """`folder` and `key` are those of the snapshot store."""
-        self._store = Store(folder, key)
+    def __init__(self, folder: Path, key: Key, fallback: "SecretStore | None" = None) -> None:
+        """`folder` and `key` are those of the snapshot store. Only `get` uses the fallback."""
+        self._store, self._fallback = Store(folder, key), fallback
         self._objects: Folder = self._store.objects
 
     def set(self, name: str, value: str | bytes) -> None:
@@ -46,6 +46,8 @@ class SecretStore:
         path, fix = _path(name), f"Run: space-kernels secret set {name}"
         with explained(f"read the secret {name}"):
             stored = self._objects.get(path)
+            if stored is None and self._fallback:
+                return self._fallback.get(name)
             if stored is None:
                 raise SpaceKernelsError(f"The secret {name} is not set.", fix)
             if stored[:1] > _FORMAT:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+from pathlib import Path
 
 import msgspec
 
@@ -11,6 +12,7 @@ from space_kernels.snapshots.keys import Key
 from space_kernels.snapshots.manifest import SECRETS, SNAPSHOTS
 from space_kernels.snapshots.objects import Folder
 from space_kernels.snapshots.sealing import Sealer
+from space_kernels.snapshots.users import USERS
 
 FORMAT = 1
 
@@ -23,6 +25,11 @@ class _Version(msgspec.Struct):
 
 class _Record(_Version):
     slots: list[str]
+
+
+def any_below(folder: Path) -> bool:
+    """Whether the store, or that of any user in it, is bound to a key."""
+    return (folder / _NAME).exists() or any(folder.glob(f"{USERS}/*/{_NAME}"))
 
 
 class Keyring:
