@@ -43,6 +43,8 @@ class Decision:
     outcome: str
     what: str
     reason: str
+    # The rule that would allow what was refused.
+    remedy: str | None = None
 
     def __str__(self) -> str:
         moment = datetime.datetime.fromtimestamp(self.time, datetime.UTC)
@@ -60,13 +62,14 @@ class Decisions:
 
     def refused(self, what: str, refusal: Refusal) -> None:
         outcome = "failed" if refusal.status >= 500 else "blocked"
-        decision = Decision(time.time(), outcome, inert(what), refusal.reason)
+        remedy = str(refusal.remedy) if refusal.remedy else None
+        decision = Decision(time.time(), outcome, inert(what), refusal.reason, remedy)
         self.log.append(decision)
         now, notice = time.monotonic(), f"{decision.what} ({decision.reason})"
         self._noticed = {n: at for n, at in self._noticed.items() if now - at < _NOTICE_SECONDS}
         if notice not in self._noticed and len(self._noticed) < _NOTICES_AT_MOST:
             self._noticed[notice] = now
             try:
-                self._on_blocked(notice, str(refusal.remedy) if refusal.remedy else None)
+                self._on_blocked(notice, remedy)
             except Exception:
                 logging.getLogger(__name__).exception("A notice of blocked traffic was lost")

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from ipaddress import ip_network
 
-from space_kernels.egress.addresses import Address, Host, Kind, authority, range_of
+from space_kernels.egress.addresses import Address, Host, Kind, authority
 from space_kernels.egress.paths import possibly_under, surely_under
-from space_kernels.egress.rules import EVERYWHERE, WEB_PORTS, WEBSOCKET, Rule
+from space_kernels.egress.rules import ANY_SITE, EVERYWHERE, WEB_PORTS, WEBSOCKET, Rule, Site
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Policy:
             return Verdict(False, reason)
         if fixed and self.names(to):
             return verdict
-        if any(rule.opens_port(to.port) and _explicit(rule, address, kind) for rule in self.allow):
+        if any(rule.opens_port(to.port) and rule.written_for(address, kind) for rule in self.allow):
             return verdict
         return Verdict(False, reason, _rule_for(to.host if fixed else address, to.port))
 
@@ -133,7 +133,7 @@ class Policy:
             return [rule for rule in rules if rule.covers_name(to.host)]
         if kind is Kind.PUBLIC:
             return [rule for rule in rules if rule.covers_address(to.host)]
-        return [rule for rule in rules if _explicit(rule, to.host, kind)]
+        return [rule for rule in rules if rule.written_for(to.host, kind)]
 
     def _denials(self, to: Destination) -> list[Rule]:
         hosts = [host for host in (to.host, to.claimed, *to.addresses) if host is not None]
@@ -151,13 +151,9 @@ class Policy:
         return any(isinstance(rule.host, str) and rule.covers_port(port) for rule in self.deny)
 
 
-def _explicit(rule: Rule, address: Address, kind: Kind) -> bool:
-    """True if the rule was written for this address, and does not merely happen to span it."""
-    if isinstance(rule.host, str) or not rule.covers_address(address):
-        return False
-    if kind in (Kind.OWN, Kind.METADATA):
-        return rule.host.num_addresses == 1
-    return rule.host.prefixlen >= range_of(address)[0].prefixlen
+def may_add(rule: Rule, bounds: Sequence[Rule], site: Site = ANY_SITE) -> bool:
+    """True if allowing `rule` opens nothing that allowing all of `bounds` would leave shut."""
+    return any(rule.within(bound, site) for bound in bounds)
 
 
 def _rule_for(host: Host, port: int, methods: tuple[str, ...] = ()) -> Rule:

@@ -1,13 +1,22 @@
 """One entry of an allow or deny list: how it is written, and what it names."""
 
 import re
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from ipaddress import IPv6Network, ip_network
 from urllib.parse import quote
 
 from space_kernels import config_values
-from space_kernels.egress.addresses import Address, Network, parse_written_name, plain
-from space_kernels.egress.paths import is_ambiguous
+from space_kernels.egress.addresses import (
+    Address,
+    Kind,
+    Network,
+    classify,
+    parse_written_name,
+    plain,
+    range_of,
+)
+from space_kernels.egress.paths import is_ambiguous, surely_under
 from space_kernels.errors import SpaceKernelsError
 
 EVERYWHERE = "*"
@@ -25,6 +34,18 @@ _TARGET = re.compile(
     r"(?P<host>\[[^\]]*\](?:/[0-9]+)?|[0-9.]+/[0-9]+(?=:|$)|[^:/]*)"
     r"(?::(?P<ports>[^/]*))?(?P<path>/.*)?"
 )
+
+
+@dataclass(frozen=True)
+class Site:
+    """What makes a narrow rule open more on this host. By default, anything may."""
+
+    # The config's own table of names, or None if it is not known.
+    fixed: Collection[str] | None = None
+    is_own: Callable[[Address], bool] = lambda address: True
+
+
+ANY_SITE = Site()
 
 
 @dataclass(frozen=True)
@@ -75,9 +96,55 @@ class Rule:
         return not self.ports or any(first <= port <= last for first, last in self.ports)
 
     def opens_port(self, port: int) -> bool:
+        return any(first <= port <= last for first, last in self._opened_ports)
+
+    def written_for(self, address: Address, kind: Kind) -> bool:
+        """True if the rule was written for this address, and does not merely happen to span it."""
+        if isinstance(self.host, str) or not self.covers_address(address):
+            return False
+        if kind in (Kind.OWN, Kind.METADATA):
+            return self.host.num_addresses == 1
+        return self.host.prefixlen >= range_of(address)[0].prefixlen
+
+    def within(self, other: "Rule", site: Site = ANY_SITE) -> bool:
+        """True if `other`, as an allow rule, allows all that this one would."""
+        paths_within = all(any(surely_under(a, b) for b in other.paths) for a in self.paths)
+        return (
+            self._hosts_within(other, site)
+            and self._ports_within(other)
+            and (not other.methods or set() < set(self.methods) <= set(other.methods))
+            and (not other.paths or (bool(self.paths) and paths_within))
+            and (other.pass_through or not self.pass_through)
+        )
+
+    @property
+    def _opened_ports(self) -> tuple[tuple[int, int], ...]:
         if self.ports or self.host == EVERYWHERE:
-            return self.covers_port(port)
-        return port in WEB_PORTS
+            return self.ports or ALL_PORTS
+        return tuple((port, port) for port in WEB_PORTS)
+
+    def _ports_within(self, other: "Rule") -> bool:
+        # A gap can begin only where one of our ranges begins or one of the other's has ended.
+        starts = [first for first, _ in self._opened_ports]
+        starts += [last + 1 for _, last in other._opened_ports]
+        return all(other.opens_port(port) for port in starts if self.opens_port(port))
+
+    def _hosts_within(self, other: "Rule", site: Site) -> bool:
+        if self.host == other.host:
+            return True
+        if isinstance(self.host, str):
+            if other.host == EVERYWHERE:  # which does not open a fixed name's private address
+                return site.fixed is not None and not any(map(self.covers_name, site.fixed))
+            return other.covers_name(self.host)
+        ends = (self.host.network_address, self.host.broadcast_address)
+        single = self.host.num_addresses == 1
+        kinds = {end: classify(end, own=single and site.is_own(end)) for end in set(ends)}
+        return all(
+            other.written_for(end, kind)
+            if kind is not Kind.PUBLIC and self.written_for(end, kind)
+            else other.covers_address(end)
+            for end, kind in kinds.items()
+        )
 
 
 class _Malformed(Exception):
