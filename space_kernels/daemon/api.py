@@ -17,9 +17,10 @@ import msgspec
 from tornado import web
 
 from space_kernels import files
-from space_kernels.daemon.kernel import Kernel, Launch
+from space_kernels.daemon.kernel import Kernel
 from space_kernels.daemon.lifecycle import Event
 from space_kernels.daemon.service import Service
+from space_kernels.daemon.sharing import Launch
 from space_kernels.egress.rules import read_rule
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.revision import revision

@@ -10,12 +10,14 @@ import signal
 import time
 from collections.abc import Awaitable, Callable, Mapping
 
+import msgspec
+
 from space_kernels.daemon import saving
 from space_kernels.daemon.archive import Archive
 from space_kernels.daemon.networks import Networks
 from space_kernels.daemon.sandbox import Sandbox
 from space_kernels.daemon.saving import Capture, Unpacked
-from space_kernels.daemon.sharing import FileService
+from space_kernels.daemon.sharing import Workspaces
 from space_kernels.daemon.startup import HOME, Startup, guest_key, passed_environment
 from space_kernels.daemon.stored import Moment, Record
 from space_kernels.daemon.templates import Template
@@ -32,9 +34,15 @@ log = logging.getLogger(__name__)
 
 class Body:
     def __init__(
-        self, record: Record, archive: Archive, networks: Networks, on_blocked: OnBlocked
+        self,
+        record: Record,
+        archive: Archive,
+        networks: Networks,
+        workspaces: Workspaces,
+        on_blocked: OnBlocked,
     ) -> None:
         self.record, self._archive, self._networks = record, archive, networks
+        self._workspaces = workspaces
         self.uplink = Uplink(record, archive, networks, on_blocked)
         self.sandbox: Sandbox | None = None
         self.template: Template | None = None  # while the VM is the clone that it began as
@@ -52,13 +60,31 @@ class Body:
     def _startup(self, sandbox: Sandbox) -> Startup:
         return Startup(sandbox, self.record.blueprint.kernel, self.record.blueprint.profile)
 
-    def _serve_files(self, sandbox: Sandbox) -> None:
+    async def _serve_files(self, sandbox: Sandbox) -> None:
         if share := self.record.blueprint.share:
-            sandbox.files = FileService(share.open(), sandbox.connection)
+            files = await self._workspaces.serve(share, sandbox.connection)
+            if old := sandbox.files:
+                old.close()
+                await old.drain()
+            sandbox.files = files
+            if sandbox.failure:
+                files.close()
+            files.pump()
+
+    async def follow_move(self, old: str, new: str) -> None:
+        """The host renamed a folder, which may be the workspace or above it."""
+        blueprint = self.record.blueprint
+        if not blueprint.share or (share := blueprint.share.moved(old, new)) == blueprint.share:
+            return
+        self.record.blueprint = msgspec.structs.replace(blueprint, share=share)
+        if self.on_record:
+            await asyncio.to_thread(self.put_on_record)
+        if self.sandbox:
+            await self._serve_files(self.sandbox)
 
     async def adopt_clone(self, sandbox: Sandbox, template: Template) -> None:
         self.sandbox, self.template = sandbox, template
-        self._serve_files(sandbox)
+        await self._serve_files(sandbox)
         await self.uplink.switch_to(await self.uplink.prepare(sandbox))
 
     async def replace_process(self) -> bool:
@@ -84,7 +110,7 @@ class Body:
 
     async def claim(self, cwd: str, client_env: Mapping[str, str], *, first: bool) -> None:
         blueprint, sandbox = self.record.blueprint, self.live
-        cwd = blueprint.share.cwd(cwd) if blueprint.share else HOME
+        cwd = await self._workspaces.cwd(blueprint.share, cwd) if blueprint.share else HOME
         provided = await self.uplink.variables()
         env = {name: value for name, value in provided.items() if name not in blueprint.profile.env}
         env |= passed_environment(blueprint.profile, client_env)
@@ -178,7 +204,7 @@ class Body:
             gateway = await self.uplink.prepare(sandbox, source.moment.names)
             sandbox.session, sandbox.key = record.session, guest_key(record.blueprint.kernel)
             sandbox.has_process = sandbox.keeps_messages = True
-            self._serve_files(sandbox)
+            await self._serve_files(sandbox)
             await sandbox.order("nothing", set_clock=True)
             if fork:
                 await self._startup(sandbox).individualise()

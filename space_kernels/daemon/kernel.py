@@ -4,8 +4,7 @@ import asyncio
 import contextlib
 import logging
 import signal
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
 from space_kernels.daemon import notices
@@ -16,6 +15,7 @@ from space_kernels.daemon.lifecycle import Event, State, Step, plan
 from space_kernels.daemon.networks import Networks
 from space_kernels.daemon.saving import Unpacked
 from space_kernels.daemon.schedule import Schedule
+from space_kernels.daemon.sharing import Launch, Workspaces
 from space_kernels.daemon.stored import Record
 from space_kernels.egress.rules import Rule
 from space_kernels.errors import SpaceKernelsError
@@ -25,20 +25,12 @@ from space_kernels.snapshots.store import Summary
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Launch:
-    """What a client supplies with each start and restart."""
-
-    cwd: str
-    env: Mapping[str, str]
-    private: list[str]
-    environments: list[str]
-
-
 class Kernel:
-    def __init__(self, record: Record, archive: Archive, networks: Networks) -> None:
+    def __init__(
+        self, record: Record, archive: Archive, networks: Networks, workspaces: Workspaces
+    ) -> None:
         self.record, self.id = record, record.id
-        self.body = Body(record, archive, networks, self._blocked)
+        self.body = Body(record, archive, networks, workspaces, self._blocked)
         self.front = Front(record, archive.paths.sockets, self)
         self.relay = self.front.relay
         self.state = State.SUSPENDED if record.snapshot else State.RUNNING
@@ -216,6 +208,10 @@ class Kernel:
         async with self._turn(alive=False):
             if self.body.on_record:
                 await asyncio.to_thread(self.body.put_on_record)
+
+    async def follow_move(self, old: str, new: str) -> None:
+        async with self._turn(alive=False):
+            await self.body.follow_move(old, new)
 
     async def forward(self, guest_port: int, host_port: int) -> int:
         await self.body.uplink.require_network()

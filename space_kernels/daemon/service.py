@@ -15,13 +15,13 @@ import msgspec
 from space_kernels import off_limits
 from space_kernels.config import Config, Profile, load_config
 from space_kernels.daemon.archive import Archive, resolve_snapshot
-from space_kernels.daemon.kernel import Kernel, Launch
+from space_kernels.daemon.kernel import Kernel
 from space_kernels.daemon.lifecycle import Event
 from space_kernels.daemon.networks import Networks
 from space_kernels.daemon.pool import Pool
 from space_kernels.daemon.sandbox import Sandbox
 from space_kernels.daemon.saving import Unpacked
-from space_kernels.daemon.sharing import Share, plan_share
+from space_kernels.daemon.sharing import Launch, LocalWorkspaces, Share, Workspaces
 from space_kernels.daemon.stored import Blueprint, Record
 from space_kernels.daemon.templates import Template, TemplateSource
 from space_kernels.errors import SpaceKernelsError
@@ -75,6 +75,7 @@ class Service:
         self.kernels: dict[str, Kernel] = {}
         self.pools: dict[str, Pool] = {}
         self.archive = Archive(paths, self._snapshots_in_use)
+        self.workspaces: Workspaces = LocalWorkspaces()
         self.closing = False
         self._wanted: list[str] = []  # snapshots that a rollback or a fork is about to use
 
@@ -95,7 +96,9 @@ class Service:
             if record not in kept:
                 self.archive.end(record)
                 continue
-            kernel = self.kernels[record.id] = Kernel(record, self.archive, self.networks)
+            kernel = self.kernels[record.id] = Kernel(
+                record, self.archive, self.networks, self.workspaces
+            )
             if not record.exact:
                 kernel.fell_back("Its daemon or its host stopped")
         self.archive.tidy_soon()
@@ -128,9 +131,8 @@ class Service:
     ) -> Kernel:
         config = load_config(self.paths.config_file)
         profile = config.profile(profile_name)
-        private = {*launch.private, *off_limits.private_folders(self.paths), *config.private_paths}
-        environments = {*launch.environments, *off_limits.python_environments()}
-        share = plan_share(profile, launch.cwd, sorted(private), sorted(environments))
+        private = [*off_limits.private_folders(self.paths), *config.private_paths]
+        share = await self.workspaces.plan(profile, launch, private)
         pool = await self._pool(config, profile, progress)
         if kernel_id in self.kernels:
             raise SpaceKernelsError(f"The kernel id {kernel_id!r} is taken.", "Use another.")
@@ -167,7 +169,9 @@ class Service:
         if self.closing:
             raise SpaceKernelsError("The daemon is stopping.", "Try again.")
         record = Record(kernel_id, key, secrets.token_hex(4), time.time(), blueprint)
-        kernel = self.kernels[kernel_id] = Kernel(record, self.archive, self.networks)
+        kernel = self.kernels[kernel_id] = Kernel(
+            record, self.archive, self.networks, self.workspaces
+        )
         return kernel
 
     async def stop(self, kernel: Kernel) -> None:

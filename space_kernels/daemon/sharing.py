@@ -2,12 +2,15 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import msgspec
 
+from space_kernels import off_limits
 from space_kernels.config import Profile
 from space_kernels.daemon.connection import Connection
 from space_kernels.errors import SpaceKernelsError
@@ -21,6 +24,16 @@ _GUEST_TREES = ("/bin", "/sbin", "/lib", "/etc", "/proc", "/sys", "/opt/space", 
 _ENVIRONMENT_PARTS = ("bin", "etc", "include", "lib", "lib64", "share", "pyvenv.cfg")
 _CALLS_AT_ONCE = 4
 _LARGEST_BACKLOG = 8 * 2**20
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What a client supplies with each start and restart."""
+
+    cwd: str
+    env: Mapping[str, str]
+    private: list[str]
+    environments: list[str]
 
 
 def project_root(
@@ -53,26 +66,43 @@ def concealed(root: Path, private: Sequence[str], environments: Sequence[str]) -
     return paths
 
 
-class Share(msgspec.Struct, frozen=True):
-    """A kernel's workspace. It is fixed at the first start."""
+def _rebased(path: str, old: str, new: str) -> str | None:
+    return str(Path(new) / Path(path).relative_to(old)) if Path(path).is_relative_to(old) else None
 
-    root: str
+
+class Share(msgspec.Struct, frozen=True):
+    """A kernel's workspace. The guest's side of it is fixed at the first start."""
+
+    root: str  # in the guest, and on the host until the folder moves
     writable: bool
     show: tuple[str, ...]
     conceal: tuple[str, ...]
+    moved_to: str | None = None
+
+    @property
+    def on_host(self) -> str:
+        return self.moved_to or self.root
+
+    def moved(self, old: str, new: str) -> "Share":
+        """After the host renamed the folder `old`."""
+        if not (moved_to := _rebased(self.on_host, old, new)):
+            return self
+        followed = filter(None, (_rebased(each, old, new) for each in self.conceal))
+        conceal = tuple(dict.fromkeys((*self.conceal, *followed)))
+        return msgspec.structs.replace(self, moved_to=moved_to, conceal=conceal)
 
     def open(self) -> WorkspaceServer:
         conceal = [Path(each) for each in self.conceal]
         return WorkspaceServer(
-            Path(self.root), writable=self.writable, show=self.show, conceal=conceal
+            Path(self.on_host), writable=self.writable, show=self.show, conceal=conceal
         )
 
     def cwd(self, wanted: str) -> str:
-        return (
-            wanted
-            if Path(wanted).is_relative_to(self.root) and os.path.isdir(wanted)
-            else self.root
-        )
+        """The guest's name for a folder, which a client may know by its old name or its new."""
+        for known_as in (self.on_host, self.root):
+            if (folder := _rebased(wanted, known_as, self.on_host)) and os.path.isdir(folder):
+                return _rebased(wanted, known_as, self.root) or self.root
+        return self.root
 
 
 def plan_share(
@@ -98,6 +128,11 @@ class FileService:
         self._thread = ThreadPoolExecutor(1)
         self._job: asyncio.Future[list[list[bytes]]] | None = None
         self._closed = False
+
+    @property
+    def waiting(self) -> bool:
+        """Whether the guest waits for a call that nobody is there to answer."""
+        return False
 
     def pump(self) -> None:
         if self._job or self._closed:
@@ -130,3 +165,29 @@ class FileService:
             self._closed = True
             self._thread.submit(self._server.close)
             self._thread.shutdown(wait=False)
+
+
+class Workspaces(Protocol):
+    """All that the daemon does with a user's folders."""
+
+    async def plan(self, profile: Profile, launch: Launch, private: Sequence[str]) -> Share | None:
+        """`private` lists the daemon's own paths, which must stay hidden too."""
+
+    async def cwd(self, share: Share, wanted: str) -> str: ...
+
+    async def serve(self, share: Share, connection: Connection) -> FileService: ...
+
+
+class LocalWorkspaces:
+    """For a daemon that has its user's rights, and sees the same files."""
+
+    async def plan(self, profile: Profile, launch: Launch, private: Sequence[str]) -> Share | None:
+        environments = {*launch.environments, *off_limits.python_environments()}
+        hidden = {*launch.private, *private}
+        return plan_share(profile, launch.cwd, sorted(hidden), sorted(environments))
+
+    async def cwd(self, share: Share, wanted: str) -> str:
+        return share.cwd(wanted)
+
+    async def serve(self, share: Share, connection: Connection) -> FileService:
+        return FileService(share.open(), connection)
