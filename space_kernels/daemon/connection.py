@@ -4,6 +4,7 @@ import asyncio
 import socket
 from collections.abc import Awaitable, Callable, Sequence
 
+from space_kernels.daemon.marks import AdoptedEndpoint, Marks
 from space_kernels.link.endpoint import HostEndpoint
 from space_kernels.link.streams import LinkError, Stream
 
@@ -15,16 +16,16 @@ class Connection:
     def __init__(
         self,
         endpoint: HostEndpoint,
+        marks: Marks,
         on_data: Callable[[], None],
         on_fault: Callable[[LinkError], None],
     ) -> None:
-        self.endpoint = endpoint
-        self.established = asyncio.Event()
+        self.endpoint, self._marks = endpoint, marks
         self._on_data, self._on_fault = on_data, on_fault
         self._loop = asyncio.get_running_loop()
         self._socket: socket.socket | None = None
         self._unsent = memoryview(b"")
-        self._cut_mid_frame = False
+        self._cut_mid_frame = isinstance(endpoint, AdoptedEndpoint)
         self._changed = asyncio.Event()
         self._keeper: asyncio.Task[None] | None = None
 
@@ -46,7 +47,6 @@ class Connection:
         self._cut_mid_frame |= bool(self._unsent)
         self._socket, self._unsent = None, memoryview(b"")
         self.endpoint.connection_lost()
-        self.established.clear()
         self._changed.set()
 
     async def _keep_connected(self, dial: Dial) -> None:
@@ -77,6 +77,7 @@ class Connection:
 
     def _read(self) -> None:
         assert self._socket
+        was_connected = self.endpoint.connected
         try:
             if not (data := self._socket.recv(2**18)):
                 raise ConnectionResetError
@@ -89,24 +90,29 @@ class Connection:
         except LinkError as error:
             self._on_fault(error)
             return
-        if self.endpoint.connected and not self.established.is_set():
-            self.established.set()
+        if self.endpoint.connected and not was_connected:
             self._changed.set()
         self._on_data()
         self.flush()
 
     def send(self, stream: Stream, parts: Sequence[bytes]) -> None:
         self.endpoint.send(stream, parts)
+        if stream is Stream.FILES:
+            self._marks.call_answered()
         self.flush()
 
     def receive(self, stream: Stream) -> list[bytes] | None:
+        receiver = self.endpoint.receivers[stream]
+        acknowledged = receiver.acknowledged
         try:
-            if (parts := self.endpoint.next_message(stream)) is not None:
-                return parts
+            is_call = stream is Stream.FILES
+            parts = self._marks.next_call() if is_call else self.endpoint.next_message(stream)
         except LinkError as error:
             self._on_fault(error)
-        self.flush()  # the window may have moved
-        return None
+            return None
+        if receiver.acknowledged != acknowledged:
+            self.flush()
+        return parts
 
     def flush(self) -> None:
         if not self._socket or self._unsent:
@@ -119,6 +125,7 @@ class Connection:
         try:
             while unsent := self._unsent or memoryview(self.endpoint.data_to_send()):
                 self._unsent = unsent
+                self._marks.write()
                 self._unsent = unsent[self._socket.send(unsent) :]
         except BlockingIOError:
             self._loop.add_writer(self._socket, self._write)

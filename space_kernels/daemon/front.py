@@ -26,11 +26,15 @@ class Behind(Protocol):
 
 
 class Front:
-    def __init__(self, record: Record, sockets: Path, behind: Behind) -> None:
+    def __init__(
+        self, record: Record, sockets: Path, behind: Behind, owner: int | None = None
+    ) -> None:
         self._record, self._behind = record, behind
         self._last_notice: tuple[str, str] | None = None
         self._for_next_cell: list[str] = []
-        self.relay = Relay(sockets / record.folder, record.key.encode(), self, record.session)
+        self.relay = Relay(
+            sockets / record.folder, record.key.encode(), self, record.session, owner
+        )
 
     def tell_next_cell(self, text: str) -> None:
         if text not in self._for_next_cell:

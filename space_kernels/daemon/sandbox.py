@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from space_kernels.daemon.connection import Connection
+from space_kernels.daemon.marks import AdoptedEndpoint, Marks
 from space_kernels.daemon.sharing import FileService
 from space_kernels.egress.namespaces import Namespace
 from space_kernels.errors import SpaceKernelsError
@@ -22,6 +23,7 @@ from space_kernels.vmm.base import Vm
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 600  # importing a large library under emulation takes minutes
+_ADOPTION_SECONDS = 60
 _OWN_SESSION = "space-kernels"
 _LARGEST_BACKLOG = 16 * 2**20
 _JUPYTER_STREAMS = (Stream.CONTROL, Stream.STDIN, Stream.SHELL, Stream.IOPUB)
@@ -67,9 +69,24 @@ class Sandbox:
         self._replies: dict[str, Message | None] = {}
         self._idle: set[str] = set()
         self._changed = asyncio.Event()
-        self.connection = Connection(link or HostEndpoint(), self._on_data, self._broke_protocol)
+        link = link or HostEndpoint()
+        self._marks = Marks(vm.process.folder, link)
+        self.connection = Connection(link, self._marks, self._on_data, self._broke_protocol)
         self.connection.open(vm.dial)
         vm.process.exited.add_done_callback(lambda _: self._vm_exited())
+
+    @classmethod
+    async def adopted(cls, vm: Vm, namespace: Namespace | None = None) -> "Sandbox":
+        """Take over a running VM from a daemon that was killed. If that fails, it is destroyed."""
+        sandbox = cls(vm, namespace, AdoptedEndpoint(vm.process.folder))
+        sandbox.has_process = sandbox.has_published = sandbox.keeps_messages = True
+        try:
+            # After any signal, the agent says again whether the kernel has exited.
+            await sandbox.order("signal", number=0, set_clock=True, seconds=_ADOPTION_SECONDS)
+        except SpaceKernelsError:
+            await sandbox.destroy()
+            raise
+        return sandbox
 
     def _vm_exited(self) -> None:
         cause = f"The VM stopped (status {self.vm.process.exited.result()})."
@@ -83,6 +100,7 @@ class Sandbox:
             return
         self.failure = SpaceKernelsError(cause, fix, self.vm.process.console_tail())
         self.connection.close()
+        self._marks.close()
         if self.files:
             self.files.close()
         self._changed.set()
@@ -124,14 +142,21 @@ class Sandbox:
         self.connection.send(Stream.AGENT, [json.dumps(order).encode()])
         return number
 
-    async def order(self, op: str, *, set_clock: bool = False, **arguments: Any) -> None:
+    async def order(
+        self,
+        op: str,
+        *,
+        set_clock: bool = False,
+        seconds: float = PATIENCE_SECONDS,
+        **arguments: Any,
+    ) -> None:
         if set_clock:
-            await self.until(lambda: self.connection.endpoint.connected or None)
+            await self.until(lambda: self.connection.endpoint.connected or None, seconds)
             arguments["now"] = time.time()
         number = self.post(op, **arguments)
         self._answers[number] = None
         try:
-            answer = await self.until(lambda: self._answers[number])
+            answer = await self.until(lambda: self._answers[number], seconds)
         finally:
             del self._answers[number]
         if "error" in answer:
@@ -195,6 +220,9 @@ class Sandbox:
                 return message
         return None
 
+    def mark_received(self) -> None:
+        self._marks.write()
+
     def _own_message(self, stream: Stream, message: Message) -> None:
         if message.parent_id == self._behind_rewound_cell:
             self._behind_rewound_cell = None
@@ -232,6 +260,7 @@ class Sandbox:
             if self.owner:
                 self.owner.kernel_exited(self.exit.code)
         elif words.get("event") == "out_of_memory" and self.owner:
+            self.mark_received()
             self.owner.out_of_memory()
 
 

@@ -5,10 +5,11 @@ import contextlib
 import json
 from collections import deque
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from space_kernels.link.jupyter import TOO_LARGE, Message, compose, error_content
 from space_kernels.link.streams import MessageTooLargeError, Stream
+from space_kernels.relay.doubts import PROBE_SESSION, Doubts, is_idle
 from space_kernels.relay.signing import signed, verified
 from space_kernels.relay.sockets import ClientSockets
 from space_kernels.relay.unanswered import Unanswered
@@ -20,6 +21,10 @@ _LARGEST_PROMPT = 2**16
 _BATCH = 100  # messages in one turn, so that a flood cannot starve other kernels
 _RECONNECT_SECONDS = 1.0
 STALL_SECONDS = 5.0
+_LOST = (
+    "The daemon was killed, and this request or its reply was lost. "
+    "The kernel kept its state. Check whether the request took effect before you send it again."
+)
 
 
 class Guest(Protocol):
@@ -31,6 +36,9 @@ class Guest(Protocol):
 
     def receive(self, stream: Stream) -> Message | None: ...
 
+    def mark_received(self) -> None:
+        """What has been received is about to go out, so no later daemon may send it again."""
+
 
 class Observer(Protocol):
     def client_said(self, stream: Stream, message: Message) -> bool:
@@ -41,7 +49,14 @@ class Observer(Protocol):
 
 
 class Relay:
-    def __init__(self, folder: Path, key: bytes, observer: Observer, session: str = "") -> None:
+    def __init__(
+        self,
+        folder: Path,
+        key: bytes,
+        observer: Observer,
+        session: str = "",
+        owner: int | None = None,
+    ) -> None:
         self._key, self._observer = key, observer
         self._loop = asyncio.get_running_loop()
         self._guest: Guest | None = None
@@ -53,8 +68,16 @@ class Relay:
         self._closed = False
         # Clients of an earlier daemon need a moment to find the new sockets.
         self._reconnected = self._loop.time() + (_RECONNECT_SECONDS if folder.exists() else 0)
-        self.sockets = ClientSockets(folder, self.pump_soon)
+        self.sockets = ClientSockets(folder, self.pump_soon, owner)
         self._unanswered = Unanswered(folder / "unanswered")
+        # Cells whose output has not ended. Clients wait for that as well as for the reply.
+        self._unfinished = Unanswered(folder / "unfinished")
+        self._doubts = Doubts(
+            [*self._unanswered.requests.values(), *self._unfinished.requests.values()]
+        )
+        self._returning: asyncio.TimerHandle | None = None
+        if self._loop.time() < self._reconnected:
+            self._returning = self._loop.call_at(self._reconnected, self._clients_returned)
         # Those that wait for a guest. Their code went with the last daemon.
         self._waiting = Unanswered(folder / "waiting")
         if lost := self._waiting.take_all():
@@ -74,8 +97,14 @@ class Relay:
     async def clients_reconnected(self) -> None:
         await asyncio.sleep(self._reconnected - self._loop.time())
 
+    def _clients_returned(self) -> None:
+        self._returning = None
+        self.pump_soon()
+
     def attach(self, guest: Guest) -> None:
         self._guest, self._session = guest, guest.session
+        for stream, probe in self._doubts.new_probes():
+            guest.send(stream, probe)
         self.pump_soon()
 
     def detach(self) -> None:
@@ -100,7 +129,8 @@ class Relay:
 
     def fail_sent(self, name: str, text: str) -> None:
         """End each request that the guest will never answer, so that no client waits for ever."""
-        lost = self._unanswered.take_all()
+        lost = list(self._unanswered.requests.values())
+        self.forget_unanswered()
         if self._loop.time() < self._reconnected:
             self._loop.call_at(self._reconnected, self._refuse_all, lost, name, text)
         else:
@@ -114,6 +144,8 @@ class Relay:
 
     def forget_unanswered(self) -> None:
         self._unanswered.take_all()
+        self._unfinished.take_all()
+        self._doubts = Doubts([])
 
     def _refuse_all(self, requests: list[tuple[Stream, Message]], name: str, text: str) -> None:
         for stream, request in [] if self._closed else requests:
@@ -133,6 +165,8 @@ class Relay:
         reply = compose(kind, content, self._session, request.header, request.route)
         self.sockets.send(_REQUESTS[stream], signed(self._key, reply))
         self.publish("status", {"execution_state": "idle"}, request.header)
+        self._unanswered.remove(request.id)
+        self._unfinished.remove(request.id)
 
     def publish(self, kind: str, content: dict[str, Any], parent: dict[str, Any]) -> None:
         self._publish(compose(kind, content, self._session, parent))
@@ -183,7 +217,11 @@ class Relay:
                 return True
             if not self._observer.client_said(stream, message):
                 held.append(message)
-                if not self._guest and message.type.endswith("_request"):
+                is_next = len(held) == 1 and self._guest and self._guest.has_room(stream)
+                if is_next:
+                    self._to_guest(cast(Guest, self._guest), stream, held.pop())
+                    busy = True
+                elif message.type.endswith("_request"):
                     self._waiting.add(stream, message)
         while held and self._guest and self._guest.has_room(stream):
             self._to_guest(self._guest, stream, held.popleft())
@@ -191,8 +229,11 @@ class Relay:
         return busy
 
     def _to_guest(self, guest: Guest, stream: Stream, message: Message) -> None:
-        self._waiting.remove(message.id)
-        is_request = message.type.endswith("_request")
+        if is_request := message.type.endswith("_request"):
+            self._unanswered.add(stream, message)
+            self._waiting.remove(message.id)
+        if message.type == "execute_request":
+            self._unfinished.add(stream, message)
         try:
             guest.send(stream, message)
         except MessageTooLargeError:
@@ -200,11 +241,10 @@ class Relay:
                 self._refuse_all([(stream, message)], "MessageTooLarge", TOO_LARGE)
             else:
                 self.notify(TOO_LARGE)
-            return
-        if is_request:
-            self._unanswered.add(stream, message)
 
     def _from_guest(self, guest: Guest) -> bool:
+        if self._returning:
+            return False
         busy = False
         # Output first: it was usually written before the reply that arrived with it.
         for stream in reversed(_CHANNELS):
@@ -213,31 +253,49 @@ class Relay:
                     break
                 if not (message := guest.receive(stream)):
                     break
+                guest.mark_received()
                 with contextlib.suppress(ValueError, RecursionError):  # it costs only itself
                     self._to_clients(stream, message)
                 busy = True
         return busy
 
     def _to_clients(self, stream: Stream, message: Message) -> None:
+        if message.parent.get("session") == PROBE_SESSION:
+            self._settle(stream, message)
+            return
         if message.header.get("session") != self._session:  # a clone of a kernel we cannot re-key
             message.header["session"] = self._session
             message.frames[0] = json.dumps(message.header).encode()
         self._observer.kernel_said(message)
         if stream is Stream.IOPUB:
             self._publish(message)
+            if is_idle(message):
+                self._unfinished.remove(message.parent_id)
         elif message.route and self._is_expected(stream, message):
             self.sockets.send(_REQUESTS[stream], signed(self._key, message))
+            if stream is not Stream.STDIN:
+                self._unanswered.remove(message.parent_id)
+
+    def _settle(self, stream: Stream, answer: Message) -> None:
+        """The kernel has got as far as a probe, so what is still owed from before it is lost."""
+        for id_ in self._doubts.settled_by(stream, answer):
+            if owed := self._unanswered.requests.get(id_):
+                self._refuse_all([owed], "ReplyLost", _LOST)
+            elif cell := self._unfinished.requests.get(id_):
+                self.publish("status", {"execution_state": "idle"}, cell[1].header)
+                self._unfinished.remove(id_)
 
     def _is_expected(self, stream: Stream, message: Message) -> bool:
         if stream is Stream.STDIN:
             return sum(map(len, message.to_wire())) <= _LARGEST_PROMPT
-        return self._unanswered.remove(message.parent_id)  # a rewound guest answers a second time
+        return message.parent_id in self._unanswered.requests  # a rewound guest answers twice
 
     def close(self, *, keep: bool = False) -> None:
         self._closed = True
-        for handle in (self._stall, self._scheduled):
+        for handle in (self._stall, self._scheduled, self._returning):
             if handle:
                 handle.cancel()
         self._unanswered.close()
+        self._unfinished.close()
         self._waiting.close()
         self.sockets.close(keep=keep)

@@ -24,7 +24,7 @@ _POLLIN = int(zmq.POLLIN)
 
 
 class ClientSockets:
-    def __init__(self, folder: Path, on_activity: Callable[[], None]) -> None:
+    def __init__(self, folder: Path, on_activity: Callable[[], None], owner: int | None) -> None:
         self.folder = folder
         self._loop = asyncio.get_running_loop()
         self._sockets: dict[str, zmq.Socket[bytes]] = {}
@@ -44,6 +44,7 @@ class ClientSockets:
                 socket.bind(f"ipc://{folder / name}")
                 self._loop.add_reader(socket.fileno(), on_activity)
             self.advertise()
+            self.give_to(owner)
         except BaseException:
             self.close()
             raise
@@ -53,6 +54,13 @@ class ClientSockets:
         for name, port in _PORTS.items():
             if not (link := self.folder / f"k-{port}").exists():
                 os.link(self.folder / name, link)
+
+    def give_to(self, owner: int | None) -> None:
+        """Let one other user connect. The folder stays ours, so they can plant nothing in it."""
+        for name in _PORTS:
+            (self.folder / name).chmod(0o600)
+            os.chown(self.folder / name, os.geteuid() if owner is None else owner, -1)
+        self.folder.chmod(0o700 if owner is None else 0o711)
 
     @property
     def addresses(self) -> dict[str, Any]:

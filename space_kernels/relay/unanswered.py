@@ -13,12 +13,16 @@ from space_kernels.link.streams import Stream
 _Entry = tuple[str, Stream, list[bytes], bytes]  # id, stream, route, header; a lone id ends it
 
 
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
 class Unanswered:
     """The file is a journal of headers, never of code. It is emptied whenever nothing is owed."""
 
     def __init__(self, path: Path) -> None:
         self.requests: dict[str, tuple[Stream, Message]] = {}
-        self._journal = path.open("a+b", buffering=0)
+        self._journal = open(path, "a+b", buffering=0, opener=_private)  # noqa: SIM115
         self._journal.seek(0)
         for line in self._journal.read().splitlines():
             with contextlib.suppress(msgspec.DecodeError, ValueError):

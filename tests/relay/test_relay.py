@@ -40,6 +40,9 @@ class Rig:
     def receive(self, stream):
         return self.outgoing[stream].popleft() if self.outgoing[stream] else None
 
+    def mark_received(self):
+        pass
+
     def client_said(self, stream, message):
         return False
 
@@ -166,5 +169,22 @@ def test_a_guest_message_that_cannot_be_handled_costs_only_itself(play):
         rig.relay.detach()
 
         assert [(await read(reader)).type for _ in range(2)] == ["stream", "status"]
+
+    play(scene)
+
+
+def test_only_the_sockets_are_given_to_their_owner(play, monkeypatch):
+    owners = {}
+    monkeypatch.setattr(os, "chown", lambda path, uid, gid: owners.update({path.name: uid}))
+
+    async def scene(rig):
+        folder = rig.relay.sockets.folder
+        assert folder.stat().st_mode & 0o777 == 0o700
+
+        rig.relay.sockets.give_to(1234)
+
+        assert owners == dict.fromkeys(["shell", "iopub", "stdin", "control", "hb"], 1234)
+        assert folder.stat().st_mode & 0o777 == 0o711
+        assert {each.stat().st_mode & 0o777 for each in folder.iterdir()} == {0o600}
 
     play(scene)

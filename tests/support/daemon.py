@@ -90,7 +90,7 @@ class PlainTemplates:
 
 async def cut_link(self, kernel):
     sandbox = self._service.find(kernel).body.sandbox
-    await sandbox.connection.established.wait()
+    await sandbox.until(lambda: sandbox.connection.endpoint.connected or None)
     sandbox.connection.cut()
 
 
