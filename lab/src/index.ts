@@ -1,0 +1,46 @@
+import { ILayoutRestorer, JupyterFrontEndPlugin } from "@jupyterlab/application";
+import { ICommandPalette, IToolbarWidgetRegistry } from "@jupyterlab/apputils";
+import { INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
+
+import { addKernelCommands, Commands } from "./commands";
+import { subscribe } from "./events";
+import { SpaceKernels } from "./kernels";
+import { KernelPanel } from "./panel";
+import { createToolbarItem } from "./toolbar";
+
+const plugin: JupyterFrontEndPlugin<void> = {
+  id: "space-kernels:plugin",
+  description: "Suspends, checkpoints, rolls back and forks microVM kernels.",
+  autoStart: true,
+  requires: [INotebookTracker, IToolbarWidgetRegistry],
+  optional: [ICommandPalette, ILayoutRestorer],
+  activate(
+    app,
+    notebooks: INotebookTracker,
+    toolbars: IToolbarWidgetRegistry,
+    palette: ICommandPalette | null,
+    restorer: ILayoutRestorer | null,
+  ) {
+    const { commands, shell, serviceManager } = app;
+    const kernels = new SpaceKernels(notebooks, serviceManager);
+    subscribe(serviceManager.serverSettings, kernels);
+
+    const panel = new KernelPanel(notebooks, kernels, commands);
+    shell.add(panel, "right", { rank: 200 });
+    restorer?.add(panel, panel.id);
+
+    addKernelCommands(app, notebooks, kernels);
+    commands.addCommand(Commands.showPanel, {
+      label: "Show Kernel Snapshots and Network",
+      execute: () => shell.activateById(panel.id),
+    });
+    for (const command of Object.values(Commands)) {
+      palette?.addItem({ command, category: "Kernel Operations" });
+    }
+    toolbars.addFactory<NotebookPanel>("Notebook", "spaceKernel", (notebook) =>
+      createToolbarItem(notebook, kernels, commands),
+    );
+  },
+};
+
+export default plugin;

@@ -1,0 +1,56 @@
+/** The kernel's state and its buttons, in a notebook's toolbar. */
+
+import { NotebookPanel } from "@jupyterlab/notebook";
+import { Button, CommandToolbarButtonComponent, LabIcon } from "@jupyterlab/ui-components";
+import { CommandRegistry } from "@lumino/commands";
+import { Widget } from "@lumino/widgets";
+import * as React from "react";
+
+import { Commands } from "./commands";
+import { useKeptFocus } from "./focus";
+import { checkpointIcon, resumeIcon, suspendIcon } from "./icons";
+import { SpaceKernel } from "./kernel";
+import { SpaceKernels } from "./kernels";
+import { Status } from "./status";
+import { KernelView } from "./view";
+
+interface Props {
+  kernel: SpaceKernel;
+  notebook: NotebookPanel;
+  commands: CommandRegistry;
+}
+
+function Controls({ kernel, notebook, commands }: Props): React.ReactElement {
+  const ref = useKeptFocus(".sk-Controls-state");
+  const args = { notebook: notebook.id };
+  const button = (id: string, icon: LabIcon) => (
+    <CommandToolbarButtonComponent commands={commands} id={id} args={args} icon={icon} label="" />
+  );
+  return (
+    <div className="sk-Controls" role="group" aria-label="MicroVM kernel" ref={ref}>
+      <Button
+        minimal
+        className="sk-Controls-state"
+        title={kernel.description.error ?? "Show snapshots and blocked connections"}
+        aria-live="polite"
+        onClick={() => void commands.execute(Commands.showPanel)}
+      >
+        <Status kernel={kernel} />
+      </Button>
+      {button(Commands.suspend, suspendIcon)}
+      {button(Commands.resume, resumeIcon)}
+      {button(Commands.checkpoint, checkpointIcon)}
+    </div>
+  );
+}
+
+export function createToolbarItem(
+  notebook: NotebookPanel,
+  kernels: SpaceKernels,
+  commands: CommandRegistry,
+): Widget {
+  return new KernelView(kernels, () => {
+    const kernel = kernels.of(notebook);
+    return kernel && <Controls kernel={kernel} notebook={notebook} commands={commands} />;
+  });
+}
