@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from ipaddress import IPv4Network
 from typing import Any
 
 from space_kernels.config import Config, Profile
@@ -20,6 +19,7 @@ from space_kernels.egress.secrets import placeholder
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.images import host_settings
 from space_kernels.paths import Paths
+from space_kernels.vmm.process import Process
 
 _BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 
@@ -48,11 +48,15 @@ class Networks:
         self._spare = self._spare or asyncio.create_task(self._namespaces.create())
         return made
 
+    async def adopt(self, process: Process) -> Namespace:
+        """The one that an earlier daemon's VMM runs in, ready for a new gateway."""
+        return await self._namespaces.adopt(process.pid)
+
     def guest_settings(self) -> dict[str, Any]:
         """The arguments of the agent's `network` order."""
         return {
             "address": layout.GUEST_ADDRESS,
-            "netmask": str(IPv4Network((0, layout.PREFIX_LENGTH)).netmask),
+            "netmask": layout.NETMASK,
             "gateway": layout.GATEWAY_ADDRESS,
             "certificate": self.authority.certificate_pem,
         }

@@ -1,14 +1,21 @@
-"""Gives a VM that is about to start a folder and a network, and takes them back if it fails."""
+"""A VM's folder and network: made for one that is about to start, or found for one that runs."""
 
 import contextlib
+import logging
 import shutil
+import signal
 import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
 
 from space_kernels.daemon.networks import Networks
+from space_kernels.egress.namespaces import Namespace
+from space_kernels.errors import SpaceKernelsError
 from space_kernels.paths import private_folder
-from space_kernels.vmm.base import Setting, Shape
+from space_kernels.vmm.base import Setting, Shape, Vm, Vmm
+from space_kernels.vmm.process import Process
+
+log = logging.getLogger(__name__)
 
 
 @contextlib.asynccontextmanager
@@ -28,3 +35,23 @@ async def new_setting(
             undo.callback(namespace.close)
         yield Setting(folder, shape, inherit, namespace)
         undo.pop_all()
+
+
+async def adopt_vm(
+    folder: Path, vmm: Vmm, shape: Shape, networks: Networks
+) -> tuple[Vm, Namespace | None] | None:
+    """The VM that an earlier daemon left in `folder`. One that cannot be taken over is ended."""
+    if not (process := Process.adopt(folder)):
+        return None
+    try:
+        with contextlib.ExitStack() as undo:
+            process.send_signal(signal.SIGCONT)
+            vm = await vmm.adopt(process, shape)
+            undo.callback(vm.close)
+            namespace = await networks.adopt(process) if shape.network else None
+            undo.pop_all()
+    except (OSError, EOFError, SpaceKernelsError) as error:
+        log.warning("The VM in %s cannot be adopted: %s", folder, error)
+        await process.kill()
+        return None
+    return vm, namespace

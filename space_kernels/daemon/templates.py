@@ -1,33 +1,27 @@
 """Templates: snapshots of a booted VM with a warm kernel, named by a digest of their inputs."""
 
 import asyncio
-import functools
 import hashlib
 import json
 import logging
-import os
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from space_kernels import files, programs
+from space_kernels import files
 from space_kernels.config import Config, Profile
 from space_kernels.daemon.networks import Networks
 from space_kernels.daemon.new_vm import new_setting
 from space_kernels.daemon.sandbox import Sandbox
-from space_kernels.daemon.startup import Startup
+from space_kernels.daemon.template_recipe import KERNEL_INFO, boot_and_save, code_digest, lay_out
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.images import cpio
 from space_kernels.images.library import GuestKernel, Image, Library
 from space_kernels.paths import Paths
 from space_kernels.programs import Progress
 from space_kernels.vmm import base, host
 from space_kernels.vmm.choice import Choice, choose_vmm
 
-_PACKAGE = Path(__file__).parent.parent
-_GUEST_SOURCES = ("errors.py", "guest/**/*.py", "link/*.py", "workspace/*.py")
-_KERNEL_INFO = "kernel-info.json"
 log = logging.getLogger(__name__)
 
 
@@ -67,33 +61,9 @@ class TemplateSource(Protocol):
         """Delete the templates that no profile and no VM needs."""
 
 
-@functools.cache
-def guest_code() -> bytes:
-    """The agent's source, as a second initramfs. It follows the package, not the image."""
-    sources = {
-        f"code/space_kernels/{path.relative_to(_PACKAGE)}": path.read_bytes()
-        for pattern in _GUEST_SOURCES
-        for path in _PACKAGE.glob(pattern)
-    }
-    return cpio.archive({"init": (_PACKAGE / "guest/init.sh").read_bytes(), **sources})
-
-
-@functools.cache
-def _code_digest() -> str:
-    shaping = (
-        "daemon/dialects.py",
-        "daemon/startup.py",
-        "daemon/templates.py",
-        "egress/layout.py",
-        "vmm/*.py",
-    )
-    host_code = [p.read_bytes() for pattern in shaping for p in sorted(_PACKAGE.glob(pattern))]
-    return hashlib.sha256(guest_code() + b"".join(host_code)).hexdigest()
-
-
 def template_key(profile: Profile, image_id: str, fingerprint: dict[str, str]) -> str:
     shape = (profile.vcpus, profile.memory, profile.disk)
-    inputs = (_code_digest(), image_id, fingerprint, shape, profile.preload, profile.env)
+    inputs = (code_digest(), image_id, fingerprint, shape, profile.preload, profile.env)
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -121,25 +91,10 @@ class VmTemplate:
             for name in (*base.READ_ONLY_DISKS, base.MEMORY, base.STATE):
                 (setting.folder / name).symlink_to(self.folder / name)
             files.copy_sparse(self.folder / base.DISK, setting.folder / base.DISK)
-            info = json.loads((self.folder / _KERNEL_INFO).read_bytes())
+            info = json.loads((self.folder / KERNEL_INFO).read_bytes())
             sandbox = Sandbox(await self.vmm.restore(setting), setting.namespace)
         sandbox.kernel_info, sandbox.has_process = info, bool(info)
         return sandbox
-
-
-def _lay_out(folder: Path, image: Image, disk_size: int) -> None:
-    for name in (base.LINUX, *base.READ_ONLY_DISKS):
-        files.link_or_copy(image.folder / name, folder / name)
-    initramfs = (image.folder / base.INITRAMFS).read_bytes() + guest_code()
-    (folder / base.INITRAMFS).write_bytes(initramfs)
-    with (folder / base.DISK).open("wb") as disk:
-        disk.truncate(disk_size)
-    # Each clone copies what is written here, so write little. A journal would protect nothing:
-    # the disk is only ever used together with the memory of the same moment.
-    features = "^has_journal,^resize_inode,sparse_super2"
-    extended = "lazy_itable_init=1,num_backup_sb=0,nodiscard"
-    command = ["mke2fs", "-q", "-t", "ext4", "-b", "4096", "-m", "0", "-O", features]
-    programs.run("Making the disk", [*command, "-E", extended, str(folder / base.DISK)])
 
 
 class VmTemplates:
@@ -150,7 +105,7 @@ class VmTemplates:
         self._choices: dict[tuple[str, Path | None], Choice] = {}
         self._builds: dict[str, asyncio.Task[None]] = {}
         self._choosing = asyncio.Lock()
-        _code_digest()  # now, so that it describes the code that is running
+        code_digest()  # now, so that it describes the code that is running
 
     async def _choose(self, config: Config, image: Image) -> Choice:
         async with self._choosing:
@@ -196,11 +151,12 @@ class VmTemplates:
     async def _build(self, template: VmTemplate, image: Image, profile: Profile) -> None:
         root = self._paths.templates
         async with new_setting(root, template.shape, self._networks, prefix="draft-") as setting:
-            await asyncio.to_thread(_lay_out, setting.folder, image, profile.disk)
-            await _boot_and_save(await template.vmm.boot(setting), template)
+            await asyncio.to_thread(lay_out, setting.folder, image, profile.disk)
+            network = self._networks.guest_settings() if template.network else None
+            await boot_and_save(await template.vmm.boot(setting), template.kernel, profile, network)
             if setting.namespace:
                 setting.namespace.close()
-            kept = {*base.READ_ONLY_DISKS, base.DISK, base.MEMORY, base.STATE, _KERNEL_INFO}
+            kept = {*base.READ_ONLY_DISKS, base.DISK, base.MEMORY, base.STATE, KERNEL_INFO}
             for path in setting.folder.iterdir():
                 if path.name not in kept:
                     path.unlink()
@@ -209,7 +165,9 @@ class VmTemplates:
 
     def _key(self, profile: Profile, image: Image, vmm: base.Vmm) -> str:
         authority = self._networks.authority.certificate_pem if self._has_network else ""
-        return template_key(profile, image.id, vmm.fingerprint | {"authority": authority})
+        machine = vmm.machine(base.Shape(profile.vcpus, profile.memory, self._has_network))
+        facts = vmm.fingerprint | {"authority": authority, "machine": machine}
+        return template_key(profile, image.id, facts)
 
     def sweep(self, config: Config, in_use: Collection[str]) -> None:
         if not (choice := self._choices.get((config.vmm, config.firecracker))):
@@ -221,30 +179,3 @@ class VmTemplates:
         for folder in self._paths.templates.glob("*"):
             if folder.name not in wanted and not folder.name.startswith("draft-"):
                 files.remove_folder(folder)
-
-
-async def _boot_and_save(vm: base.Vm, template: VmTemplate) -> None:
-    sandbox, profile = Sandbox(vm), template.profile
-    try:
-        try:
-            await sandbox.order("entropy", entropy=os.urandom(64).hex(), set_clock=True)
-        except SpaceKernelsError as error:
-            raise SpaceKernelsError(
-                f"The guest did not boot. {error.cause}",
-                f"Build the image {profile.image!r} again, or give the profile more memory. "
-                "The end of the guest's console follows.",
-                error.detail,
-            ) from error
-        if template.network:
-            await sandbox.order("network", **template.networks.guest_settings())
-        startup = Startup(sandbox, template.kernel, profile)
-        await startup.start()
-        await startup.warm_up()
-        await sandbox.order("flush")
-        (vm.process.folder / _KERNEL_INFO).write_text(json.dumps(sandbox.kernel_info))
-        sandbox.connection.close()
-        await vm.save_template()
-    finally:
-        sandbox.connection.close()
-        await vm.process.kill()
-        vm.close()

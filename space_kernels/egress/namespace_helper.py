@@ -2,7 +2,8 @@
 
 A threaded process cannot enter a user namespace, so the daemon cannot do this itself. It runs as a
 script with the standard library alone, to start quickly. Its standard input is a packet socket:
-each request gets one reply, and it exits when the daemon's end closes.
+each request gets one reply, and it exits when the daemon's end closes. A child serves each
+request, so the helper itself is in no kernel's namespace, and can enter any of them.
 """
 
 import contextlib
@@ -48,8 +49,8 @@ def write(path: str, text: str) -> None:
         file.write(text)
 
 
-def gain_rights() -> bool:
-    """Returns whether that took a user namespace."""
+def enter_new_namespace() -> bool:
+    """Returns whether that took a user namespace as well."""
     if libc.unshare(CLONE_NEWNET) == 0:
         return False
     user, group = os.geteuid(), os.getegid()
@@ -92,10 +93,21 @@ def make_tap(plan: dict[str, Any]) -> None:
         fcntl.ioctl(control, SIOCSIFFLAGS, request(struct.pack("H", IFF_UP)))
 
 
-def create(plan: dict[str, Any], in_user_namespace: bool) -> list[int]:
+def listen(plan: dict[str, Any]) -> list[int]:
+    with step("sockets"), socket.socket() as tcp, socket.socket(type=socket.SOCK_DGRAM) as udp:
+        # The connections of a killed daemon linger on this port.
+        tcp.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        tcp.bind((plan["address"], plan["proxy_port"]))
+        tcp.listen(1024)
+        udp.bind((plan["address"], plan["dns_port"]))
+        return [tcp.detach(), udp.detach()]
+
+
+def create(plan: dict[str, Any]) -> list[int]:
     """The TCP listener, the DNS socket, the network namespace, and any user namespace."""
     with step("namespace"):
-        check(libc.unshare(CLONE_NEWNET))
+        kinds = ("net", "user") if enter_new_namespace() else ("net",)
+        handles = [os.open(f"/proc/self/ns/{kind}", os.O_RDONLY) for kind in kinds]
     with step("tap"):
         make_tap(plan)
     with step("firewall"):
@@ -103,44 +115,40 @@ def create(plan: dict[str, Any], in_user_namespace: bool) -> list[int]:
         done = subprocess.run(command, input=plan["firewall"], capture_output=True, text=True)
     if done.returncode:
         raise Failure("firewall", done.stderr[-2000:])
-    with step("sockets"), socket.socket() as tcp, socket.socket(type=socket.SOCK_DGRAM) as udp:
-        tcp.bind((plan["address"], plan["proxy_port"]))
-        tcp.listen(1024)
-        udp.bind((plan["address"], plan["dns_port"]))
-        kinds = ("net", "user") if in_user_namespace else ("net",)
-        handles = [os.open(f"/proc/self/ns/{kind}", os.O_RDONLY) for kind in kinds]
-        return [tcp.detach(), udp.detach(), *handles]
+    return [*listen(plan), *handles]
 
 
-def socket_in(namespace: int) -> list[int]:
+def carry_out(request: dict[str, Any], namespaces: list[int]) -> list[int]:
+    if request["op"] == "create":
+        return create(request)
     with step("sockets"):
-        check(libc.setns(namespace, CLONE_NEWNET))
-        return [socket.socket().detach()]
+        for handle in reversed(namespaces):  # the user namespace gives the right to the other
+            check(libc.setns(handle, 0))
+        return listen(request) if request["op"] == "listen" else [socket.socket().detach()]
+
+
+def answer(daemon: socket.socket, message: bytes, given: list[int]) -> None:
+    made: list[int] = []
+    failure: tuple[str, ...] = ()
+    try:
+        made = carry_out(json.loads(message), given)
+    except Failure as error:
+        failure = error.args
+    socket.send_fds(daemon, [json.dumps(failure).encode()], made)
 
 
 def serve(daemon: socket.socket) -> None:
-    home = None
-    in_user_namespace = False
     while True:
-        message, given, _, _ = socket.recv_fds(daemon, 65536, 1)
+        message, given, _, _ = socket.recv_fds(daemon, 65536, 2)
         if not message:
             return
-        made: list[int] = []
-        failure: tuple[str, ...] = ()
-        try:
-            if home is None:
-                with step("namespace"):
-                    in_user_namespace = gain_rights()
-                    home = os.open("/proc/self/ns/net", os.O_RDONLY)
-            made = socket_in(given[0]) if given else create(json.loads(message), in_user_namespace)
-        except Failure as error:
-            failure = error.args
-        if home is not None:
-            # Staying would keep a kernel's namespace alive.
-            check(libc.setns(home, CLONE_NEWNET))
-        socket.send_fds(daemon, [json.dumps(failure).encode()], made)
-        for fd in (*given, *made):
+        if not (child := os.fork()):
+            answer(daemon, message, given)
+            os._exit(0)
+        for fd in given:
             os.close(fd)
+        if os.waitpid(child, 0)[1]:
+            return  # it may not have answered
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """A network namespace for each kernel. It has no route out, so without its gateway it is dead."""
 
 import asyncio
+import contextlib
 import json
 import os
 import socket
@@ -8,7 +9,6 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from ipaddress import IPv4Network
 from pathlib import Path
 
 from space_kernels import programs
@@ -42,6 +42,16 @@ table ip guard {{
     }}
 }}
 """
+
+_PLAN = {
+    "firewall": _FIREWALL,
+    "tap": layout.TAP,
+    "mac": layout.TAP_MAC,
+    "address": layout.GATEWAY_ADDRESS,
+    "netmask": layout.NETMASK,
+    "proxy_port": layout.PROXY_PORT,
+    "dns_port": layout.DNS_PORT,
+}
 
 _OFFLINE = "Profiles without network access still run."
 _FAILURES = {
@@ -162,7 +172,7 @@ class Namespace:
         """A TCP socket that can reach the guest."""
         if not self.pass_fds:
             raise ConnectionAbortedError("the namespace is closed")
-        (fd,) = await self._helper.ask("socket", self.pass_fds[:1])
+        (fd,) = await self._helper.ask({"op": "socket"}, self.pass_fds)
         made = socket.socket(fileno=fd)
         made.setblocking(False)
         return made
@@ -201,17 +211,23 @@ class Namespaces:
 
     async def create(self) -> Namespace:
         nsenter = _program("nsenter")
-        plan = {
-            "nft": _program("nft"),
-            "firewall": _FIREWALL,
-            "tap": layout.TAP,
-            "mac": layout.TAP_MAC,
-            "address": layout.GATEWAY_ADDRESS,
-            "netmask": str(IPv4Network((0, layout.PREFIX_LENGTH)).netmask),
-            "proxy_port": layout.PROXY_PORT,
-            "dns_port": layout.DNS_PORT,
-        }
-        return Namespace(self._helper, nsenter, await self._helper.ask(plan))
+        request = {"op": "create", "nft": _program("nft"), **_PLAN}
+        return Namespace(self._helper, nsenter, await self._helper.ask(request))
+
+    async def adopt(self, pid: int) -> Namespace:
+        """The one that a process is in. Whoever listened there before must be gone."""
+        nsenter = _program("nsenter")
+        with contextlib.ExitStack() as undo:
+            handles = []
+            for kind in ("net", "user"):
+                if not os.path.samefile(f"/proc/{pid}/ns/{kind}", f"/proc/self/ns/{kind}"):
+                    handles.append(os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY))
+                    undo.callback(os.close, handles[-1])
+                elif kind == "net":
+                    raise OSError("it has no network namespace of its own")
+            listeners = await self._helper.ask({"op": "listen", **_PLAN}, handles)
+            undo.pop_all()
+        return Namespace(self._helper, nsenter, [*listeners, *handles])
 
     async def close(self) -> None:
         await self._helper.close()

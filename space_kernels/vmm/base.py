@@ -4,18 +4,22 @@ A VM finds its files by fixed names in its own folder, which is its working dire
 clones of one snapshot get their own disk and sockets.
 """
 
+import contextlib
+import os
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from space_kernels.egress.namespaces import Namespace
 from space_kernels.vmm.memory_file import MemoryFile
-from space_kernels.vmm.process import Process
+from space_kernels.vmm.process import Process, spawn
 
 LINUX, INITRAMFS = "vmlinux", "initramfs"
 READ_ONLY_DISKS = ("agent.disk", "root.disk")
 DISK, MEMORY, STATE = "disk", "memory", "state"
+CAPTURES = ("memory.capture", "state.capture")
 API_SOCKET, LINK_SOCKET = "api.sock", "link.sock"
 CALL_SECONDS = 600
 
@@ -44,19 +48,34 @@ class Setting:
     inherit: tuple[int, ...] = ()  # descriptors that links in the folder lead to
     namespace: Namespace | None = None  # holds the tap, if the shape has a network
 
-    def start(self, command: list[str], captured: "Captured") -> Process:
+    async def start(self, command: list[str]) -> tuple[Process, "Captured"]:
         prefix, fds = (
             (self.namespace.command_prefix, self.namespace.pass_fds) if self.namespace else ([], ())
         )
-        return Process([*prefix, *command], self.folder, (*self.inherit, *captured.fds, *fds))
+        with contextlib.ExitStack() as undo:
+            files = [undo.enter_context(contextlib.closing(MemoryFile())) for _ in CAPTURES]
+            for name, file in zip(CAPTURES, files, strict=True):
+                (self.folder / name).symlink_to(file.path)
+            fds = (*fds, *self.inherit, *(file.fd for file in files))
+            process = await Process.start(
+                self.folder, lambda: spawn([*prefix, *command], self.folder, fds)
+            )
+            undo.pop_all()
+        return process, Captured(files, [str(file.path) for file in files])
 
 
 class Captured:
     """Where a VMM leaves a snapshot for the daemon."""
 
-    def __init__(self) -> None:
-        self.memory, self.state = MemoryFile(), MemoryFile()
-        self.fds = (self.memory.fd, self.state.fd)
+    def __init__(self, files: Sequence[MemoryFile], names: Sequence[str]) -> None:
+        self.memory, self.state = files
+        self.memory_name, self.state_name = names  # as the VMM opens them
+
+    @classmethod
+    def of(cls, process: Process) -> "Captured":
+        """Those that an earlier daemon gave to `process`."""
+        names = [os.readlink(process.folder / name) for name in CAPTURES]
+        return cls([MemoryFile(process.resolve(name)) for name in CAPTURES], names)
 
     def close(self) -> None:
         self.memory.close()
@@ -70,6 +89,8 @@ class Vm(Protocol):
 
     async def dial(self) -> socket.socket:
         """A new byte pipe to the agent. Raises OSError, or hangs, while the guest is not ready."""
+
+    async def is_paused(self) -> bool: ...
 
     async def pause(self) -> None: ...
 
@@ -99,6 +120,15 @@ class Vmm(Protocol):
     # Snapshots load only where all of these are the same.
     fingerprint: dict[str, str]
 
+    def machine(self, shape: Shape) -> str:
+        """All that it tells a guest about its hardware, which a template depends on."""
+
     async def boot(self, setting: Setting) -> Vm: ...
 
     async def restore(self, setting: Setting) -> Vm: ...
+
+    async def adopt(self, process: Process, shape: Shape) -> Vm:
+        """Take over an earlier daemon's VM, running or paused. Its next capture is whole.
+
+        Raises OSError or EOFError if it is not a VM that had started.
+        """

@@ -14,9 +14,10 @@ from space_kernels.vmm import base, host
 from space_kernels.vmm import firecracker_versions as versions
 from space_kernels.vmm.base import Setting, Shape
 from space_kernels.vmm.memory_file import holes_are_exact
-from space_kernels.vmm.process import connect
+from space_kernels.vmm.process import Process
 
 BOOT_ARGUMENTS = f"{base.BOOT_ARGUMENTS} reboot=k SPACE_LINK=vsock"
+_LONGEST_ANSWER = 4096
 
 
 def boot_requests(shape: Shape) -> dict[str, dict[str, Any]]:
@@ -49,37 +50,41 @@ def boot_requests(shape: Shape) -> dict[str, dict[str, Any]]:
     }
 
 
-class FirecrackerVm:
-    def __init__(self, program: Path, version: versions.Version, setting: Setting) -> None:
-        self._version, self._shape = version, setting.shape
-        self.captured = base.Captured()
-        self.writes_diffs = (
-            versions.writes_sound_diffs(version, setting.shape.memory) and holes_are_exact()
+async def _call(process: Process, method: str, path: str, body: object = None) -> bytes:
+    api = await process.connect_when_listening(base.API_SOCKET)
+    reader, writer = await asyncio.open_unix_connection(sock=api)
+    try:
+        data = "" if body is None else json.dumps(body)
+        writer.write(
+            f"{method} {path} HTTP/1.1\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
         )
+        async with asyncio.timeout(base.CALL_SECONDS):
+            head = await reader.readuntil(b"\r\n\r\n")
+            length = re.search(rb"(?i)content-length: (\d{1,9})", head)
+            answer = await reader.readexactly(min(int(length[1]) if length else 0, _LONGEST_ANSWER))
+        if not head.startswith((b"HTTP/1.1 200", b"HTTP/1.1 204")):
+            raise OSError(f"{method} {path} gave {(answer or head).decode(errors='replace')}")
+        return answer
+    finally:
+        writer.close()
+
+
+class FirecrackerVm:
+    def __init__(
+        self, process: Process, captured: base.Captured, version: versions.Version, shape: Shape
+    ) -> None:
+        self.process, self.captured = process, captured
+        self._version, self._shape = version, shape
+        self.writes_diffs = versions.writes_sound_diffs(version, shape.memory) and holes_are_exact()
         self._chain_is_whole = True
         self._holds_diff = True
-        command = [str(program), "--api-sock", base.API_SOCKET, "--level", "Error"]
-        self.process = setting.start(command, self.captured)
 
-    async def call(self, method: str, path: str, body: dict[str, Any]) -> None:
-        api = await self.process.connect_when_listening(base.API_SOCKET)
-        reader, writer = await asyncio.open_unix_connection(sock=api)
-        try:
-            data = json.dumps(body)
-            writer.write(
-                f"{method} {path} HTTP/1.1\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
-            )
-            head = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), base.CALL_SECONDS)
-            if not head.startswith(b"HTTP/1.1 204"):
-                length = re.search(rb"(?i)content-length: (\d+)", head)
-                fault = await reader.readexactly(int(length[1])) if length else head
-                raise OSError(f"{method} {path} gave {fault.decode(errors='replace')}")
-        finally:
-            writer.close()
+    async def call(self, method: str, path: str, body: object = None) -> bytes:
+        return await _call(self.process, method, path, body)
 
     async def dial(self) -> socket.socket:
         loop = asyncio.get_running_loop()
-        connection = await connect(self.process.folder / base.LINK_SOCKET)
+        connection = await self.process.connect(base.LINK_SOCKET)
         try:
             connection.send(b"CONNECT %d\n" % VSOCK_PORT)
             if not (await loop.sock_recv(connection, 32)).startswith(b"OK "):
@@ -88,6 +93,9 @@ class FirecrackerVm:
             connection.close()
             raise
         return connection
+
+    async def is_paused(self) -> bool:
+        return b'"Paused"' in await self.call("GET", "/")
 
     async def pause(self) -> None:
         await self.call("PATCH", "/vm", {"state": "Paused"})
@@ -99,7 +107,7 @@ class FirecrackerVm:
         # A diff merges into a capture that the store did not take, so the chain has no gap.
         diff, self._chain_is_whole = self.writes_diffs and self._chain_is_whole, False
         self._holds_diff &= diff
-        state, memory = str(self.captured.state.path), str(self.captured.memory.path)
+        state, memory = self.captured.state_name, self.captured.memory_name
         request = versions.create_request(self._version, state, memory, diff=diff)
         await self.call("PUT", "/snapshot/create", request)
         self._chain_is_whole = True
@@ -136,6 +144,9 @@ class Firecracker:
             **host.hardware_fingerprint(),
         }
 
+    def machine(self, shape: Shape) -> str:
+        return json.dumps(boot_requests(shape))
+
     async def boot(self, setting: Setting) -> FirecrackerVm:
         return await self._start(setting, boot_requests(setting.shape))
 
@@ -143,8 +154,21 @@ class Firecracker:
         requests = {"/snapshot/load": versions.load_request(self._version)}
         return await self._start(setting, requests)
 
+    async def adopt(self, process: Process, shape: Shape) -> FirecrackerVm:
+        # Calls are served in turn, so whatever the last daemon asked for has ended by now.
+        about = (await _call(process, "GET", "/")).decode(errors="replace")
+        number = re.search(r'"vmm_version": ?"([^"]*)"', about)
+        version = versions.parse_version(f"Firecracker v{number[1]}") if number else None
+        if not version or not re.search('"(Running|Paused)"', about):
+            raise OSError("its VM had not started")
+        vm = FirecrackerVm(process, base.Captured.of(process), version, shape)
+        vm.captured.memory.clear()
+        vm.start_new_chain()
+        return vm
+
     async def _start(self, setting: Setting, requests: dict[str, dict[str, Any]]) -> FirecrackerVm:
-        vm = FirecrackerVm(self.program, self._version, setting)
+        command = [str(self.program), "--api-sock", base.API_SOCKET, "--level", "Error"]
+        vm = FirecrackerVm(*await setting.start(command), self._version, setting.shape)
         async with vm.process.starting("Firecracker", vm.close):
             for path, body in requests.items():
                 await vm.call("PUT", path, body)

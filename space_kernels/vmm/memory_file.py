@@ -11,8 +11,9 @@ PAGE = 4096
 
 
 class MemoryFile:
-    def __init__(self) -> None:
-        self._file = open(os.memfd_create("space-kernels"), "r+b", buffering=0)  # noqa: SIM115
+    def __init__(self, existing: Path | None = None) -> None:
+        source = existing or os.memfd_create("space-kernels")
+        self._file = open(source, "r+b", buffering=0)  # noqa: SIM115
         self.fd = self._file.fileno()
         self.path = Path(f"/proc/self/fd/{self.fd}")  # true in a child that inherits it, too
 

@@ -1,19 +1,22 @@
-"""A VMM's process: started in its own folder and session, and never left behind."""
+"""A VMM's process. It has its own folder and session, so it can outlive a killed daemon."""
 
 import asyncio
 import contextlib
 import os
+import re
 import select
 import signal
 import socket
 import subprocess
 from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.text import last_lines
+from space_kernels.vmm.threads import in_own_thread
 
-_RECORD = "pid"
+_RECORD, _CONSOLE = "pid", "console"
 _PIPE_SIZE = 2**16
 _START_SECONDS = 120
 
@@ -24,23 +27,50 @@ def _identity(pid: int) -> str:
     return f"{pid} {started} {Path('/proc/sys/kernel/random/boot_id').read_text()}"
 
 
-def end_recorded_process(folder: Path) -> None:
-    """End the process that an earlier daemon started in `folder`, if it still runs."""
-    with contextlib.suppress(FileNotFoundError, ProcessLookupError, ValueError):
+def _find(folder: Path) -> tuple[int, int] | None:
+    """The pid and a pidfd of the process that was started in `folder`, if it still runs."""
+    try:
         record = (folder / _RECORD).read_text()
         pid = int(record.partition(" ")[0])
         handle = os.pidfd_open(pid)
-        try:
-            if _identity(pid) == record:
-                signal.pidfd_send_signal(handle, signal.SIGKILL)
-                select.select([handle], [], [], 10)
-        finally:
-            os.close(handle)
+    except (FileNotFoundError, ValueError):
+        return _find_by_console(folder / _CONSOLE)
+    except OSError:
+        return None
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        if _identity(pid) == record and not _ends_within(handle, 0):
+            return pid, handle
+    os.close(handle)
+    return None
+
+
+def _find_by_console(console: Path) -> tuple[int, int] | None:
+    """For a process whose daemon was killed between starting it and recording it."""
+    for pid in filter(str.isdigit, os.listdir("/proc") if console.exists() else ()):
+        with contextlib.suppress(OSError):
+            if console.samefile(f"/proc/{pid}/fd/1"):
+                return int(pid), os.pidfd_open(int(pid))
+    return None
+
+
+def _ends_within(handle: int, seconds: int) -> bool:
+    poller = select.poll()
+    poller.register(handle, select.POLLIN)
+    return bool(poller.poll(1000 * seconds))
+
+
+def end_recorded_process(folder: Path) -> None:
+    """End the process that an earlier daemon started in `folder`, if it still runs."""
+    if found := _find(folder):
+        with contextlib.suppress(ProcessLookupError):
+            signal.pidfd_send_signal(found[1], signal.SIGKILL)
+        _ends_within(found[1], 10)
+        os.close(found[1])
 
 
 async def connect(path: Path) -> socket.socket:
     # Through a descriptor, because the path itself may be too long for a socket address.
-    handle = os.open(path, os.O_PATH)
+    handle = os.open(path, os.O_PATH | os.O_NOFOLLOW)
     connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     try:
         connection.connect(f"/proc/self/fd/{handle}")
@@ -52,48 +82,88 @@ async def connect(path: Path) -> socket.socket:
     return connection
 
 
+@dataclass(frozen=True)
+class Running:
+    pid: int
+    handle: int  # a pidfd
+    console: int
+    child: subprocess.Popen[bytes] | None = None  # None: an earlier daemon started it
+
+    def end(self) -> None:
+        assert self.child
+        self.child.kill()
+        self.child.wait()
+        os.close(self.handle)
+        os.close(self.console)
+
+
+def spawn(command: Sequence[str | Path], folder: Path, fds: Sequence[int] = ()) -> Running:
+    os.mkfifo(folder / _CONSOLE, 0o600)
+    with contextlib.ExitStack() as undo:
+        # The process reads its own console too, so the pipe never breaks. Nobody empties it until
+        # the end, so a guest that floods it just fills it.
+        console = os.open(folder / _CONSOLE, os.O_RDWR | os.O_NONBLOCK)
+        undo.callback(os.close, console)
+        child = subprocess.Popen(
+            command,
+            cwd=folder,
+            env={},
+            pass_fds=fds,
+            stdin=subprocess.DEVNULL,
+            stdout=console,
+            stderr=console,
+            start_new_session=True,
+        )
+        undo.callback(child.wait)
+        undo.callback(child.kill)
+        (folder / _RECORD).write_text(_identity(child.pid))
+        running = Running(child.pid, os.pidfd_open(child.pid), console, child)
+        undo.pop_all()
+    return running
+
+
 class Process:
-    def __init__(
-        self, command: Sequence[str | Path], folder: Path, fds: Sequence[int] = ()
-    ) -> None:
-        self.folder = folder
-        # Nobody reads the console until the end, so a guest that floods it just fills the pipe.
-        self._console, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    def __init__(self, what: Sequence[str | Path] | Running, folder: Path) -> None:
+        """`what` is a command to start, or a process that runs already."""
+        running = what if isinstance(what, Running) else spawn(what, folder)
+        self.folder, self.pid = folder, running.pid
+        self._handle, self._console = running.handle, running.console
         self._printed = b""
-        try:
-            self._child = subprocess.Popen(
-                command,
-                cwd=folder,
-                env={},
-                pass_fds=fds,
-                stdin=subprocess.DEVNULL,
-                stdout=writer,
-                stderr=writer,
-                start_new_session=True,
-            )
-        except OSError:
-            os.close(self._console)
-            raise
-        finally:
-            os.close(writer)
-        self.pid = self._child.pid
         loop = asyncio.get_running_loop()
-        self.exited: asyncio.Future[int] = loop.create_future()
-        handle = os.pidfd_open(self.pid)
+        self.exited: asyncio.Future[int | str] = loop.create_future()
 
         def reap() -> None:
-            loop.remove_reader(handle)
-            os.close(handle)
+            loop.remove_reader(self._handle)
+            os.close(self._handle)
             self._read_console()
             os.close(self._console)
-            self.exited.set_result(self._child.wait())
+            self.exited.set_result(running.child.wait() if running.child else "unknown")
 
-        loop.add_reader(handle, reap)
+        loop.add_reader(self._handle, reap)
+
+    @classmethod
+    async def start(cls, folder: Path, launch: Callable[[], Running]) -> "Process":
+        """`launch` blocks, so it gets a thread, whose namespaces it may change for good."""
+        job = in_own_thread(launch)
         try:
-            (folder / _RECORD).write_text(_identity(self.pid))
-        except OSError:
-            self._child.kill()
+            return cls(await asyncio.shield(asyncio.wrap_future(job)), folder)
+        except asyncio.CancelledError:
+            if not job.exception():
+                job.result().end()
             raise
+
+    @classmethod
+    def adopt(cls, folder: Path) -> "Process | None":
+        """The process that an earlier daemon started in `folder`, if it still runs."""
+        if not (folder / _CONSOLE).is_fifo() or not (found := _find(folder)):
+            return None
+        console = os.open(folder / _CONSOLE, os.O_RDONLY | os.O_NONBLOCK)
+        return cls(Running(*found, console), folder)
+
+    def resolve(self, name: str) -> Path:
+        """Where a link in the folder leads when the process follows it."""
+        target = os.readlink(self.folder / name)
+        return Path(re.sub("^/proc/self/", f"/proc/{self.pid}/", target))
 
     def _read_console(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -106,15 +176,23 @@ class Process:
         before, panic, after = self._printed.partition(b"Kernel panic")
         return last_lines(before + panic + after.partition(b"\n")[0])
 
+    async def connect(self, name: str) -> socket.socket:
+        return await connect(self.folder / name)
+
     async def connect_when_listening(self, name: str) -> socket.socket:
         while not self.exited.done():
             with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
-                return await connect(self.folder / name)
+                return await self.connect(name)
             await asyncio.sleep(0.002)
         raise ConnectionError(f"it exited with status {self.exited.result()}")
 
+    def send_signal(self, number: int) -> None:
+        if not self.exited.done():
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._handle, number)
+
     async def kill(self) -> None:
-        self._child.kill()
+        self.send_signal(signal.SIGKILL)
         await asyncio.shield(self.exited)
 
     @contextlib.asynccontextmanager

@@ -1,19 +1,22 @@
 """QEMU's microvm machine, emulated: the fallback where KVM is absent."""
 
 import asyncio
+import contextlib
 import json
 import re
+import secrets
 import socket
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from space_kernels.egress import layout
 from space_kernels.vmm import base, host, private_pages
 from space_kernels.vmm.base import Setting, Shape
-from space_kernels.vmm.process import connect
+from space_kernels.vmm.process import Process
 
 # Emulation runs five-level paging and `rep movsb`, which erms and fsrm invite, very slowly.
 _CPU = "max,la57=off,erms=off,fsrm=off"
+_BOOT_ARGUMENTS = f"{base.BOOT_ARGUMENTS} reboot=t SPACE_LINK=serial"
 _TURNS_TO_DRAIN = 200
 _INCOMING = "incoming.sock"
 _SECCOMP = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
@@ -62,18 +65,16 @@ def command_line(program: Path, threads: str, shape: Shape, *, booting: bool) ->
         command += ["-device", f"virtio-net-device,netdev=net,mac={layout.GUEST_MAC}"]
     if not booting:
         return [*command, "-incoming", f"unix:{_INCOMING}"]
-    arguments = f"{base.BOOT_ARGUMENTS} reboot=t {clock_arguments()} SPACE_LINK=serial"
+    arguments = f"{_BOOT_ARGUMENTS} {clock_arguments()}"
     return [*command, "-kernel", base.LINUX, "-initrd", base.INITRAMFS, "-append", arguments]
 
 
 class QemuVm:
     writes_diffs = False
 
-    def __init__(self, command: list[str], setting: Setting, *, booting: bool) -> None:
-        self.captured = base.Captured()
-        self._mapped = (setting.folder / base.MEMORY).open("a+b" if booting else "rb")
+    def __init__(self, process: Process, captured: base.Captured, mapped: BinaryIO) -> None:
+        self.process, self.captured, self._mapped = process, captured, mapped
         self._written = b""
-        self.process = setting.start(command, self.captured)
 
     async def call(self, *commands: tuple[str, dict[str, Any]]) -> Any:
         """Returns what the last command does."""
@@ -81,17 +82,24 @@ class QemuVm:
         reader, writer = await asyncio.open_unix_connection(sock=monitor)
         try:
             for name, arguments in (("qmp_capabilities", {}), *commands):
-                writer.write(json.dumps({"execute": name, "arguments": arguments}).encode())
+                # The answer to a killed daemon's last command may arrive here.
+                request = {"execute": name, "arguments": arguments, "id": secrets.token_hex(4)}
+                writer.write(json.dumps(request).encode())
+                answer: dict[str, Any] = {}
                 async with asyncio.timeout(base.CALL_SECONDS):
-                    while "return" not in (answer := json.loads(await reader.readuntil())):
-                        if "error" in answer:
-                            raise OSError(f"{name} gave {answer['error']['desc']}")
+                    while answer.get("id") != request["id"]:
+                        answer = json.loads(await reader.readuntil())
+                if "error" in answer:
+                    raise OSError(f"{name} gave {answer['error']['desc']}")
             return answer["return"]
         finally:
             writer.close()
 
     async def dial(self) -> socket.socket:
-        return await connect(self.process.folder / base.LINK_SOCKET)
+        return await self.process.connect(base.LINK_SOCKET)
+
+    async def is_paused(self) -> bool:
+        return not (await self.call(("query-status", {})))["running"]
 
     async def pause(self) -> None:
         await self.call(("stop", {}))
@@ -106,17 +114,19 @@ class QemuVm:
     async def resume(self) -> None:
         await self.call(("cont", {}))
 
-    async def _save_devices(self, target: Path | str) -> None:
+    async def _save_devices(self) -> None:
         # Despite its name, this command needs no Xen. It saves all but the RAM.
-        await self.call(("xen-save-devices-state", {"filename": str(target), "live": False}))
+        arguments = {"filename": self.captured.state_name, "live": False}
+        await self.call(("xen-save-devices-state", arguments))
 
     async def save_template(self) -> None:
         await self.pause()
-        await self._save_devices(base.STATE)
+        await self._save_devices()
         await self.process.kill()
+        (self.process.folder / base.STATE).write_bytes(self.captured.state.path.read_bytes())
 
     async def capture(self) -> None:
-        await self._save_devices(self.captured.state.path)
+        await self._save_devices()
         self.captured.memory.clear()
         source, target = self._mapped.fileno(), self.captured.memory.fd
         self._written = await asyncio.to_thread(
@@ -150,15 +160,38 @@ class Qemu:
             "CPU model": host.hardware_fingerprint()["CPU model"],  # sets the TSC's rate
         }
 
+    def machine(self, shape: Shape) -> str:
+        return json.dumps([command_line(Path(), "", shape, booting=False), _BOOT_ARGUMENTS])
+
     async def boot(self, setting: Setting) -> QemuVm:
         return await self._start(setting, booting=True)
 
     async def restore(self, setting: Setting) -> QemuVm:
         return await self._start(setting, booting=False)
 
+    async def adopt(self, process: Process, shape: Shape) -> QemuVm:
+        with contextlib.ExitStack() as undo:
+            # Where ptrace is for ancestors only, this VM could never be saved again.
+            Path(f"/proc/{process.pid}/mem").open("rb").close()
+            mapped = undo.enter_context(process.resolve(base.MEMORY).open("rb"))
+            vm = QemuVm(process, base.Captured.of(process), mapped)
+            undo.callback(vm.close)
+            status = await vm.call(("query-status", {}))
+            if status["status"] == "inmigrate":
+                raise OSError("its VM had not started")
+            if not status["running"]:
+                await vm.pause()  # which the last daemon may not have finished
+            vm.captured.memory.clear()
+            undo.pop_all()
+        return vm
+
     async def _start(self, setting: Setting, *, booting: bool) -> QemuVm:
         command = command_line(self.program, self._threads, setting.shape, booting=booting)
-        vm = QemuVm(command, setting, booting=booting)
+        with contextlib.ExitStack() as undo:
+            memory = setting.folder / base.MEMORY
+            mapped = undo.enter_context(memory.open("a+b") if booting else memory.open("rb"))
+            vm = QemuVm(*await setting.start(command), mapped)
+            undo.pop_all()
         async with vm.process.starting("QEMU", vm.close):
             if not booting:
                 with await vm.process.connect_when_listening(_INCOMING) as incoming:
