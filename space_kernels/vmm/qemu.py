@@ -188,8 +188,9 @@ class Qemu:
     async def _start(self, setting: Setting, *, booting: bool) -> QemuVm:
         command = command_line(self.program, self._threads, setting.shape, booting=booting)
         with contextlib.ExitStack() as undo:
-            memory = setting.folder / base.MEMORY
-            mapped = undo.enter_context(memory.open("a+b") if booting else memory.open("rb"))
+            if booting:
+                (setting.folder / base.MEMORY).touch()
+            mapped = undo.enter_context((setting.folder / base.MEMORY).open("rb"))
             vm = QemuVm(*await setting.start(command), mapped)
             undo.pop_all()
         async with vm.process.starting("QEMU", vm.close):

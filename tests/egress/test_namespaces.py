@@ -52,6 +52,30 @@ DAEMON = """if True:
 
     asyncio.run(main())
 """
+# Leaves a process in a namespace, as a killed daemon does, and takes the namespace over.
+TWO_DAEMONS = """if True:
+    import asyncio, socket, subprocess
+    from space_kernels.egress.namespaces import Namespaces
+
+    def place_of(sock):
+        return sock.getsockopt(socket.SOL_SOCKET, 71, 8)  # SO_NETNS_COOKIE
+
+    async def main():
+        first, second = Namespaces(), Namespaces()
+        old = await first.create()
+        place, address = place_of(old.listener), old.listener.getsockname()
+        command = [*old.command_prefix, "sh", "-c", "echo; read line"]
+        with subprocess.Popen(command, pass_fds=old.pass_fds, stdin=-1, stdout=-1) as vmm:
+            vmm.stdout.readline()
+            old.close()
+            await first.close()
+            new = await second.adopt(vmm.pid)
+            sockets = (new.listener, new.dns_socket, await new.new_socket())
+            print({place_of(each) for each in sockets} == {place})
+            print(new.listener.getsockname() == address)
+
+    asyncio.run(main())
+"""
 
 
 def run_daemon(world, *prefix):
@@ -63,6 +87,13 @@ def test_a_vmm_finds_a_tap_and_no_route_out(world, prefix):
     seen = json.loads(run_daemon(world, *prefix))
 
     assert seen == {"mac": layout.TAP_MAC, "routes": 1, "capable": not prefix}
+
+
+@pytest.mark.parametrize("prefix", [[], AS_ORDINARY_USER], ids=["root", "ordinary user"])
+def test_a_later_daemon_can_listen_and_dial_in_a_running_vms_namespace(world, prefix):
+    done = world.host.run(*prefix, sys.executable, "-c", TWO_DAEMONS, cwd=ROOT)
+
+    assert done.stdout.split() == ["True", "True"]
 
 
 def test_a_host_without_a_tap_says_how_to_get_one(world):
