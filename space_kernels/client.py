@@ -18,11 +18,13 @@ from collections.abc import Callable
 from typing import Any
 
 from space_kernels import files
-from space_kernels.errors import SpaceKernelsError
+from space_kernels.errors import BadInput, NotFound, NotPermitted, SpaceKernelsError
 from space_kernels.paths import Paths, private_folder
 from space_kernels.text import file_tail
 
+SOCKET_VARIABLE = "SPACE_KERNELS_SOCKET"
 _START_SECONDS = 120
+_KINDS = {kind.__name__: kind for kind in (BadInput, NotFound, NotPermitted)}
 _open_responses: "weakref.WeakSet[Response]" = weakref.WeakSet()
 
 
@@ -35,11 +37,15 @@ def _close_in_child() -> None:
 os.register_at_fork(after_in_child=_close_in_child)
 
 
+class Unreachable(SpaceKernelsError):
+    """The daemon is down. It may come back, with its kernels."""
+
+
 class Response:
     """The lines that the daemon sends in answer to one call."""
 
-    def __init__(self, connection: socket.socket, paths: Paths) -> None:
-        self._connection, self._paths = connection, paths
+    def __init__(self, connection: socket.socket, advice: str) -> None:
+        self._connection, self._advice = connection, advice
         self._buffer = b""
         self._in_body = self.ended = False
         _open_responses.add(self)
@@ -77,28 +83,25 @@ class Response:
             finally:
                 loop.remove_reader(watched)
 
-    def _outcome(self, progress: Callable[[str], None]) -> dict[str, Any] | None:
+    def _outcome(self, progress: Callable[[Any], None]) -> dict[str, Any] | None:
         while line := self.poll():
             if "error" in line:
-                raise SpaceKernelsError(*line["error"])
+                raise _KINDS.get(line.get("kind", ""), SpaceKernelsError)(*line["error"])
             if "result" in line:
                 return line
             progress(line["progress"])
         if self.ended:
-            raise SpaceKernelsError(
-                "The daemon stopped before it answered.",
-                f"Try again. Its log is {self._paths.log}.",
-            )
+            raise Unreachable("The daemon stopped before it answered.", self._advice)
         return None
 
-    def result(self, progress: Callable[[str], None] = lambda text: None) -> Any:
+    def result(self, progress: Callable[[Any], None] = lambda text: None) -> Any:
         waiter = select.poll()
         waiter.register(self._connection, select.POLLIN)
         while not (outcome := self._outcome(progress)):
             waiter.poll()
         return outcome["result"]
 
-    async def async_result(self, progress: Callable[[str], None] = lambda text: None) -> Any:
+    async def async_result(self, progress: Callable[[Any], None] = lambda text: None) -> Any:
         while not (outcome := self._outcome(progress)):
             await self.readable()
         return outcome["result"]
@@ -107,13 +110,26 @@ class Response:
 class Client:
     def __init__(self, paths: Paths | None = None) -> None:
         self.paths = paths or Paths.from_environment()
+        self._public_socket = None if self.paths.system else os.environ.get(SOCKET_VARIABLE)
+        self._token = os.environ.get("JUPYTERHUB_API_TOKEN", "") if self.shared else ""
+
+    @property
+    def shared(self) -> bool:
+        """Whether this is one of a system daemon's users."""
+        return bool(self._public_socket)
+
+    def may_have_kernels(self) -> bool:
+        """False when asking would only start a daemon to say that there are none."""
+        stored = (self.paths.state / "records.sqlite").exists() or any(self.paths.running.glob("*"))
+        return self.shared or stored or self.is_running()
 
     def _connect(self) -> socket.socket | None:
         connection = socket.socket(socket.AF_UNIX)
         try:
-            connection.connect(str(self.paths.api_socket))
+            connection.connect(self._public_socket or str(self.paths.api_socket))
             peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            if struct.unpack("iII", peer)[1] == os.getuid():  # it is about to see our environment
+            # It is about to see our environment. A container may not know root by its number.
+            if self.shared or struct.unpack("iII", peer)[1] == os.getuid():
                 return connection
         except OSError:
             pass
@@ -126,6 +142,13 @@ class Client:
         return bool(connection)
 
     def _start_daemon(self) -> socket.socket:
+        if self.shared or self.paths.system:
+            raise Unreachable(
+                f"No system daemon answers at {self._public_socket or self.paths.api_socket}.",
+                "Ask your admin to start it."
+                if self.shared
+                else "As root, run: systemctl start space-kernels",
+            )
         private_folder(self.paths.state)
         with files.locked(self.paths.start_lock):
             if connection := self._connect():
@@ -159,10 +182,13 @@ class Client:
     def _send(self, connection: socket.socket, name: str, arguments: dict[str, Any]) -> Response:
         body = json.dumps(arguments)
         # HTTP/1.0, so that the response is neither chunked nor kept alive.
-        request = f"POST /v1/{name} HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+        head = f"POST /v1/{name} HTTP/1.0\r\nContent-Length: {len(body)}\r\n"
+        if self._token.isascii() and self._token.isprintable() and self._token:
+            head += f"Authorization: token {self._token}\r\n"
         with contextlib.suppress(ConnectionError):  # reading the response reports it
-            connection.sendall(request.encode())
-        return Response(connection, self.paths)
+            connection.sendall(f"{head}\r\n{body}".encode())
+        log = "" if self.shared or self.paths.system else f" Its log is {self.paths.log}."
+        return Response(connection, f"Try again.{log}")
 
     async def async_open(self, name: str, /, **arguments: Any) -> Response:
         connection = self._connect() or await asyncio.to_thread(self._start_daemon)
@@ -174,7 +200,9 @@ class Client:
 
     def stop_daemon(self) -> None:
         """Returns once it is gone."""
-        if self.is_running():
+        if self.shared:
+            self.call("shutdown")  # which says whose job that is
+        elif self.is_running():
             # None starts while we hold the first lock; the old one holds the second to its end.
             with files.locked(self.paths.start_lock):
                 if connection := self._connect():
@@ -184,7 +212,7 @@ class Client:
                     pass
 
     def call(
-        self, name: str, /, progress: Callable[[str], None] = lambda text: None, **arguments: Any
+        self, name: str, /, progress: Callable[[Any], None] = lambda text: None, **arguments: Any
     ) -> Any:
         connection = self._connect() or self._start_daemon()
         with contextlib.closing(self._send(connection, name, arguments)) as response:

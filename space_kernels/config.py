@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from space_kernels import config_values as values
-from space_kernels.egress.rules import read_rule
+from space_kernels.config_system import ACCESS_KEYS, Access, System, read_system, rules
 from space_kernels.egress.secrets import Secret, read_secrets
 from space_kernels.egress.settings import Settings, read_network
-from space_kernels.errors import SpaceKernelsError
+from space_kernels.errors import NotFound, SpaceKernelsError
 from space_kernels.snapshots.settings import Snapshots, read_snapshots
 from space_kernels.units import GIB, MIB
 
@@ -54,6 +54,8 @@ class Config:
     snapshots: Snapshots = field(default_factory=Snapshots)
     network: Settings = field(default_factory=Settings)
     secrets: Mapping[str, tuple[Secret, ...]] = field(default_factory=dict)  # by profile
+    access: Mapping[str, Access] = field(default_factory=dict)  # by profile
+    system: System = field(default_factory=System)
     private_paths: tuple[str, ...] = ()  # all that the file names, which no workspace may show
 
     def needs_network(self, profile: Profile) -> bool:
@@ -61,14 +63,13 @@ class Config:
 
     def profile(self, name: str) -> Profile:
         if name.lower() not in self.profiles:
-            raise SpaceKernelsError(
+            raise NotFound(
                 f"There is no profile named {name!r} in config.toml.",
                 values.suggestion(name, self.profiles),
             )
         return self.profiles[name.lower()]
 
 
-_rules = values.list_of(lambda value, place: str(read_rule(value, place)))
 _PROFILE_KEYS: dict[str, values.Reader] = {
     "display_name": values.text,
     "image": values.text,
@@ -82,8 +83,8 @@ _PROFILE_KEYS: dict[str, values.Reader] = {
     "idle_suspend": values.duration(can_be_off=True),
     "checkpoint_every": values.duration(can_be_off=True),
     "keep": values.duration(can_be_off=False),
-    "allow": _rules,
-    "deny": _rules,
+    "allow": rules,
+    "deny": rules,
     "package_index": values.switch,
     "workspace": values.choice("rw", "ro", "none"),
     "workspace_root": values.choice("notebook", "project"),
@@ -102,6 +103,7 @@ class _Reader:
         self._folder = folder
         self._named: list[Path] = []
         self._secrets: dict[str, tuple[Secret, ...]] = {}
+        self._access: dict[str, Access] = {}
 
     def config(self, document: object) -> Config:
         readers: dict[str, values.Reader] = {
@@ -110,8 +112,10 @@ class _Reader:
             "profiles": self._profiles,
             "snapshots": functools.partial(read_snapshots, path=self._path),
             "network": functools.partial(read_network, base=self._folder),
+            "system": functools.partial(read_system, path=self._path),
         }
-        config = Config(**values.fields(document, "", readers), secrets=self._secrets)
+        settings = values.fields(document, "", readers)
+        config = Config(**settings, secrets=self._secrets, access=self._access)
         secret_files = (secret.file for each in self._secrets.values() for secret in each)
         named = filter(None, (*self._named, *secret_files, config.network.ca_file))
         return replace(config, private_paths=tuple(map(str, named)))
@@ -121,7 +125,8 @@ class _Reader:
         return self._named[-1]
 
     def _profiles(self, value: object, place: str) -> dict[str, Profile]:
-        readers = _PROFILE_KEYS | {"secrets": functools.partial(read_secrets, base=self._folder)}
+        readers = _PROFILE_KEYS | ACCESS_KEYS
+        readers["secrets"] = functools.partial(read_secrets, base=self._folder)
         given: dict[str, Profile] = {}
         for spelt, table in values.table(value, place).items():
             name = _profile_name(spelt, "A profile's name").lower()  # Jupyter ignores case
@@ -129,6 +134,7 @@ class _Reader:
                 raise SpaceKernelsError(f"Two profiles are named {name!r}.", "Rename one of them.")
             settings = values.fields(table, f"{place}.{spelt}", readers)
             self._secrets[name] = settings.pop("secrets", ())
+            self._access[name] = Access(**{key: settings.pop(key, None) for key in ACCESS_KEYS})
             given[name] = replace(
                 BUILT_IN.get(name) or Profile(name, f"{spelt} (microVM)"), **settings
             )

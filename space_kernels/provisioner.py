@@ -5,6 +5,8 @@ import contextlib
 import os
 import secrets
 import signal
+import time
+from collections.abc import Mapping
 from typing import Any
 
 from jupyter_client.connect import KernelConnectionInfo
@@ -12,11 +14,23 @@ from jupyter_client.provisioning.provisioner_base import KernelProvisionerBase
 from traitlets import Unicode
 
 from space_kernels import off_limits
-from space_kernels.client import Client, Response
+from space_kernels.client import Client, Response, Unreachable
 from space_kernels.errors import SpaceKernelsError
 
 _GRACE_SECONDS = 2.0
+_OUTAGE_SECONDS = 600  # how long a system daemon may take to come back
 _warned: set[str] = set()
+
+
+def launch_request(
+    client: Client, cwd: str | os.PathLike[str] | None, env: Mapping[str, str]
+) -> dict[str, Any]:
+    return {
+        "cwd": os.path.abspath(cwd or "."),
+        "env": dict(env),
+        "private": off_limits.private_folders(client.paths),
+        "environments": off_limits.python_environments(),
+    }
 
 
 class SpaceProvisioner(KernelProvisionerBase):
@@ -29,6 +43,7 @@ class SpaceProvisioner(KernelProvisionerBase):
         self._run = 0
         self._exit_code: int | None = 0
         self._launched = False
+        self._lost_at: float | None = None
         self._settled = True  # during a launch, the lease's lines are the launch's to read
 
     @property
@@ -39,12 +54,7 @@ class SpaceProvisioner(KernelProvisionerBase):
         return await super().pre_launch(cmd=[], **kwargs)
 
     async def launch_kernel(self, cmd: list[str], **kwargs: Any) -> KernelConnectionInfo:
-        launch = {
-            "cwd": os.path.abspath(kwargs.get("cwd") or "."),
-            "env": dict(kwargs["env"]),
-            "private": off_limits.private_folders(self._client.paths),
-            "environments": off_limits.python_environments(),
-        }
+        launch = launch_request(self._client, kwargs.get("cwd"), kwargs["env"])
         await self.poll()
         self._settled = False
         try:
@@ -53,7 +63,7 @@ class SpaceProvisioner(KernelProvisionerBase):
                     "restart", kernel=self.kernel_id, launch=launch
                 )
             else:
-                launched = await self._start(launch)
+                launched = await self._start(launch, dict(kwargs.get("space") or {}))
         except BaseException:
             # Jupyter calls no cleanup after a failed launch.
             self._drop_lease()
@@ -69,11 +79,15 @@ class SpaceProvisioner(KernelProvisionerBase):
         self.connection_info = info
         return info
 
-    async def _start(self, launch: dict[str, Any]) -> Any:
+    async def _start(self, launch: dict[str, Any], options: dict[str, Any]) -> Any:
+        # The options come again with each restart, by when the kernel may have been stopped.
+        if options.pop("attach", False) and not self.connection_info:
+            self._lease = await self._client.async_open("attach", kernel=self.kernel_id)
+            return await self._lease.async_result()
         session = getattr(self.parent, "session", None)
         key = session.key.decode() if session and session.key else secrets.token_hex(16)
         self._lease = await self._client.async_open(
-            "start", kernel=self.kernel_id, key=key, profile=self.profile, launch=launch
+            "start", kernel=self.kernel_id, key=key, profile=self.profile, launch=launch, **options
         )
         return await self._lease.async_result(lambda text: self.log.info("%s", text))
 
@@ -82,6 +96,11 @@ class SpaceProvisioner(KernelProvisionerBase):
             self._lease.close()
         self._lease = None
         self._exit_code = 1 if self._exit_code is None else self._exit_code
+
+    def detach(self) -> None:
+        """Let go of the kernel. If it is a lasting one, it carries on."""
+        self._exit_code, self._launched = 0, False
+        self._drop_lease()
 
     async def poll(self) -> int | None:
         if self._lease and self._settled:
@@ -93,7 +112,7 @@ class SpaceProvisioner(KernelProvisionerBase):
         return self._exit_code
 
     async def _reattach(self) -> None:
-        """The daemon has gone. The next one has the kernel, if there is a snapshot of it."""
+        """The daemon has gone. The next one has the kernel, if it could be saved."""
         if self._exit_code is not None:
             self._drop_lease()
             return
@@ -102,7 +121,11 @@ class SpaceProvisioner(KernelProvisionerBase):
         self._settled = False
         try:
             self._lease = await self._client.async_open("attach", kernel=self.kernel_id)
-            self._run = (await self._lease.async_result())["run"]
+            self._run, self._lost_at = (await self._lease.async_result())["run"], None
+        except Unreachable:
+            self._lost_at = self._lost_at or time.monotonic()
+            if time.monotonic() - self._lost_at > _OUTAGE_SECONDS:
+                self._drop_lease()
         except SpaceKernelsError:
             self._drop_lease()
         finally:
@@ -110,7 +133,8 @@ class SpaceProvisioner(KernelProvisionerBase):
 
     async def _exit(self) -> int | None:
         while await self.poll() is None and self._lease:
-            await (self._lease.readable() if self._settled else asyncio.sleep(0.05))
+            is_open = self._settled and not self._lease.ended
+            await (self._lease.readable() if is_open else asyncio.sleep(0.05))
         return self._exit_code
 
     async def wait(self) -> int | None:
@@ -121,9 +145,14 @@ class SpaceProvisioner(KernelProvisionerBase):
     async def send_signal(self, signum: int) -> None:
         if await self.poll() is None:
             leaving = bool(getattr(self.parent, "shutting_down", False))
-            await self._client.async_call(
-                "signal", kernel=self.kernel_id, number=signum, leaving=leaving
-            )
+            try:
+                await self._client.async_call(
+                    "signal", kernel=self.kernel_id, number=signum, leaving=leaving
+                )
+            except Unreachable:
+                if not leaving and signum == signal.SIGINT:
+                    raise
+                self._drop_lease()  # a shutdown must not wait for the daemon's return
 
     async def kill(self, restart: bool = False) -> None:
         await self.send_signal(signal.SIGKILL)

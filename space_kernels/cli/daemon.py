@@ -1,4 +1,4 @@
-"""`daemon run`, `daemon status` and `daemon stop`."""
+"""`daemon run`, `status`, `drain` and `stop`."""
 
 import click
 
@@ -41,6 +41,12 @@ def status(as_json: bool) -> None:
         say("The daemon is not running.")
     if not found:
         raise SystemExit(3)
+
+
+@daemon.command()
+def drain() -> None:
+    """Suspend every kernel, and keep the daemon running."""
+    Client().call("drain")
 
 
 @daemon.command()

@@ -51,10 +51,10 @@ def _build_tools() -> str:
     return "Images can be built."
 
 
-def _profile(profile: Profile, library: Library) -> str:
+def _profile(profile: Profile, library: Library, system: bool) -> str:
     image = library.get(profile.image)
     host.require_memory(profile.memory, host.available_memory(), profile.name)
-    if profile.name not in kernelspecs.installed():
+    if not system and profile.name not in kernelspecs.installed():
         raise SpaceKernelsError("Its kernelspec is not installed.", "Run: space-kernels setup")
     return f"Kernel space-{profile.name}, image {profile.image} ({image.id})."
 
@@ -69,13 +69,24 @@ def _vmm(config: Config, paths: Paths) -> Finding:
     return Finding("vmm", "warning" if choice.warning else "ok", name, choice.warning or "")
 
 
+def _system_daemon(client: Client) -> str:
+    if missing := client.call("kernelspecs").keys() - kernelspecs.installed().keys():
+        raise SpaceKernelsError(
+            f"Its profile {min(missing)!r} has no kernelspec here.", "Run: space-kernels setup"
+        )
+    return "The system daemon answers, and knows you."
+
+
 def findings(paths: Paths) -> Iterator[Finding]:
+    if (client := Client(paths)).shared:  # the rest is about the admin's side
+        yield _examine("daemon", functools.partial(_system_daemon, client))
+        return
     yield _examine("kvm", _kvm, failure="warning")
     yield _examine("disks", lambda: str(programs.require("mke2fs")))
     yield _examine("builds", _build_tools, failure="warning")
     yield (network := _examine("network", _network, failure="warning"))
-    running = Client(paths).is_running()
-    yield Finding("daemon", "ok", "Running." if running else "It starts when first needed.")
+    stopped = "Not running." if paths.system else "It starts when first needed."
+    yield Finding("daemon", "ok", "Running." if client.is_running() else stopped)
     try:
         config = load_config(paths.config_file)
     except SpaceKernelsError as error:
@@ -89,7 +100,8 @@ def findings(paths: Paths) -> Iterator[Finding]:
             yield Finding(f"profile {name}", "warning", "It needs the network, so it cannot start.")
             continue
         yield _examine(
-            f"profile {name}", functools.partial(_profile, profile, Library(paths.images))
+            f"profile {name}",
+            functools.partial(_profile, profile, Library(paths.images), paths.system),
         )
 
 

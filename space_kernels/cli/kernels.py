@@ -10,7 +10,8 @@ from space_kernels.client import Client
 @json_option
 def ps(as_json: bool) -> None:
     """List the kernels."""
-    kernels = Client().call("list")
+    client = Client()
+    kernels = client.call("list")
     if as_json:
         say_json(kernels)
         return
@@ -21,10 +22,11 @@ def ps(as_json: bool) -> None:
             k["state"],
             k["vmm"] + " (emulated)" * k["emulated"],
             k["pid"] or "",
+            *([k["user"] or ""] if client.paths.system else []),
         )
         for k in kernels
     ]
-    say_table([("ID", "PROFILE", "STATE", "VMM", "PID"), *rows])
+    say_table([("ID", "PROFILE", "STATE", "VMM", "PID", *["USER"] * client.paths.system), *rows])
 
 
 @click.command()

@@ -19,6 +19,11 @@ from space_kernels.vmm.choice import choose_vmm, find_firecracker, open_firecrac
 def setup() -> None:
     """Prepare the VMM, images, templates and kernelspecs. Quick when nothing changed."""
     paths = Paths.from_environment()
+    client = Client(paths)
+    if client.shared:  # all else is the admin's
+        kernelspecs.install(specs := client.call("kernelspecs"))
+        say(f"Ready on the system daemon: {', '.join(f'space-{name}' for name in specs)}")
+        return
     config = load_config(paths.config_file)
     programs.require("mke2fs")
     _provide_vmm(config, paths)
@@ -36,7 +41,9 @@ def setup() -> None:
     if choice.warning:
         say(f"Warning: {choice.warning}", err=True)
 
-    client = Client(paths)
+    if paths.system:
+        say("Ready. The daemon warms each profile when it starts, or when that is first used.")
+        return
     _retire_outdated_daemon(client)
     no_network = host_obstacle()
     for name, profile in config.profiles.items():

@@ -1,5 +1,6 @@
 """Commands that freeze, store and rewind kernels. SNAPSHOT is an id, or a name."""
 
+import base64
 import os
 from datetime import datetime
 from pathlib import Path
@@ -8,6 +9,7 @@ import click
 
 from space_kernels.cli.terminal import json_option, say, say_json, say_table
 from space_kernels.client import Client
+from space_kernels.errors import SpaceKernelsError
 from space_kernels.units import format_size
 
 _kernel = click.argument("kernel")
@@ -87,7 +89,23 @@ def fork(kernel: str, snapshot: str | None, count: int) -> None:
 @click.argument("file", type=click.Path(path_type=Path))
 def export_disk(snapshot: str, file: Path) -> None:
     """Write a snapshot's disk to a new FILE, as an unencrypted ext4 image."""
-    Client().call("export_disk", snapshot=snapshot, file=os.path.abspath(file))
+    try:
+        disk = open(file, "xb", opener=lambda path, flags: os.open(path, flags, 0o600))  # noqa: SIM115
+    except OSError as error:
+        raise SpaceKernelsError(
+            f"Cannot create {file}: {error.strerror}.", "Name a new file."
+        ) from error
+
+    def write(piece: tuple[int, str]) -> None:
+        disk.seek(piece[0])
+        disk.write(base64.b64decode(piece[1]))
+
+    try:
+        with disk:
+            disk.truncate(Client().call("export_disk", write, snapshot=snapshot))
+    except BaseException:
+        file.unlink()
+        raise
 
 
 @click.group()

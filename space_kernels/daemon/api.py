@@ -1,128 +1,166 @@
-"""The daemon's private API: `POST /v1/CALL` with JSON arguments, answered in lines of JSON.
-
-Any number of `progress` lines come first, then one `result` or `error`. After `start` the response
-stays open as the kernel's lease: it reports each exit, and the kernel ends when it closes.
-"""
+"""The calls of the daemon's private API. Each acts on the caller's own kernels and store."""
 
 import asyncio
-import contextlib
+import base64
 import json
-import logging
 import os
-from collections.abc import Callable, Iterator
+import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
+from msgspec import Meta
 from tornado import web
 
-from space_kernels import files
+from space_kernels import files, kernelspecs
+from space_kernels.daemon import access
+from space_kernels.daemon.access import Limits
+from space_kernels.daemon.activity import Activity
+from space_kernels.daemon.exchange import Exchange
+from space_kernels.daemon.host import Host
 from space_kernels.daemon.kernel import Kernel
 from space_kernels.daemon.lifecycle import Event
-from space_kernels.daemon.service import Service
 from space_kernels.daemon.sharing import Launch
-from space_kernels.egress.rules import read_rule
-from space_kernels.errors import SpaceKernelsError
+from space_kernels.errors import BadInput, NotFound, NotPermitted, SpaceKernelsError
+from space_kernels.images.library import Library
 from space_kernels.revision import revision
 
-log = logging.getLogger(__name__)
+_Line = Annotated[str, Meta(pattern=r"\A[^\x00-\x1f\x7f\ud800-\udfff]{1,256}\Z")]
+_Label = Annotated[str, Meta(pattern=r"\A[^\ud800-\udfff]{0,4096}\Z")]
+_Labels = Annotated[dict[_Line, _Label], Meta(max_length=32)]
+_Port = Annotated[int, Meta(ge=0, le=65535)]
+_PIECE = 2**19
 
 
-class Call(web.RequestHandler):
-    def initialize(self, service: Service, activity: "Activity") -> None:
-        self._service, self._activity = service, activity
-        self._hung_up = asyncio.Event()
-        self._leased: Kernel | None = None
+class Call(Exchange):
+    def _only_for_the_admin(self, what: str) -> None:
+        if self._public:
+            raise NotPermitted(f"On a shared daemon, only the admin can {what}.", "Ask them.")
 
-    def on_connection_close(self) -> None:
-        self._hung_up.set()
-
-    def _say(self, **line: Any) -> None:
-        self.write(json.dumps(line) + "\n")
-        self.flush().add_done_callback(lambda sent: sent.exception())  # a hang-up is no error
-
-    async def post(self, name: str) -> None:
-        self.set_header("Content-Type", "application/x-ndjson")
-        with self._activity.during_call():
-            self._say(**await self._outcome(name))
-            if kernel := self._leased:
-                await self._hold_lease(kernel)
-
-    def _lease(self, kernel: Kernel) -> dict[str, Any]:
-        self._leased = kernel
-        kernel.on_exit = lambda run, code: self._say(run=run, exit=code)
-        return _launched(kernel)
-
-    async def _hold_lease(self, kernel: Kernel) -> None:
-        if kernel.exit_code is not None:
-            self._say(run=kernel.run, exit=kernel.exit_code)
-        ends = [asyncio.create_task(end.wait()) for end in (self._hung_up, kernel.stopped)]
-        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-        for end in ends:
-            end.cancel()
-        await self._service.release(kernel)
-
-    async def _outcome(self, name: str) -> dict[str, Any]:
-        try:
-            if not (call := getattr(self, f"_call_{name}", None)):
-                raise SpaceKernelsError(
-                    f"The running daemon is too old to know {name!r}.",
-                    "Run `space-kernels daemon stop`; the next command starts a new one.",
-                )
-            return {"result": await call(**json.loads(self.request.body))}
-        except SpaceKernelsError as error:
-            return {"error": [error.cause, error.fix, error.detail]}
-        except Exception as error:
-            log.exception("The call %s failed", name)
-            cause = f"The daemon failed with {type(error).__name__}: {error}."
-            return {"error": [cause, f"Its log is {self._service.paths.log}.", ""]}
-
-    def _progress(self, text: str) -> None:
-        self._say(progress=text)
+    # The daemon.
 
     async def _call_status(self) -> dict[str, Any]:
+        offered = self._public and access.offered_profiles(self._host.config(), self._caller)
         pools = {
             name: {"size": pool.size, "pids": [each.vm.process.pid for each in pool.ready]}
-            for name, pool in self._service.pools.items()
+            for name, pool in self._host.pools.items()
+            if offered is False or name in offered
         }
-        kernels = len(self._service.kernels)
+        kernels = len(await self._call_list())
         return {"pid": os.getpid(), "revision": revision(), "kernels": kernels, "pools": pools}
 
+    async def _call_drain(self) -> None:
+        self._only_for_the_admin("drain or stop it")
+        await self._host.suspend_all()
+
     async def _call_shutdown(self) -> None:
-        await self._service.suspend_all()
+        await self._call_drain()
         self._activity.finished.set()
 
     async def _call_prepare(self, profile: str, recheck_host: bool = False) -> None:
+        """Build the profile's template if need be, and fill its pool."""
         if recheck_host:
-            self._service.templates.forget_choice()
-        await self._service.prepare(profile, self._progress)
+            self._only_for_the_admin("choose the VMM")
+            self._host.templates.forget_choice()
+        config = self._host.config()
+        found = access.profile_for(config, self._caller, profile)
+        await (await self._host.pool(config, found, self._progress)).fill()
+
+    async def _call_kernelspecs(self) -> dict[str, Any]:
+        config, library, specs = self._host.config(), Library(self._host.paths.images), {}
+        for name, profile in access.offered_profiles(config, self._caller).items():
+            image, pool = library.find(profile.image), self._host.pools.get(name)
+            language = image.manifest.kernel.language if image else "python"
+            emulated = (pool.template.vmm.name if pool else config.vmm) == "qemu"
+            specs[name] = kernelspecs.kernelspec(profile, language, emulated=emulated)
+        return specs
+
+    async def _call_watch(self) -> None:
+        """The response stays open, with a line for each thing that happens to a kernel."""
+        watchers = self._service.watchers
+
+        async def watch() -> None:
+            watchers.append(self._say)
+            await self._until_hung_up_or(self._activity.finished)
+            watchers.remove(self._say)
+
+        self._afterwards = watch
+
+    # Kernels, and their leases.
 
     async def _call_list(self) -> list[dict[str, Any]]:
-        return [_described(kernel) for kernel in self._service.kernels.values()]
+        services = [self._service] if self._public else self._host.services.values()
+        return [
+            _described(kernel) | ({"user": each.user} if self._host.paths.system else {})
+            for each in services
+            for kernel in each.kernels.values()
+        ]
 
-    async def _call_start(self, kernel: str, key: str, profile: str, launch: Any) -> dict[str, Any]:
-        if kernel in self._service.kernels:
+    async def _call_describe(self, kernel: str) -> dict[str, Any]:
+        return _described(self._service.find(kernel))
+
+    async def _call_start(
+        self,
+        kernel: _Line,
+        key: _Line,
+        profile: str,
+        launch: Launch,
+        lasting: bool = False,
+        labels: _Labels | None = None,
+        limits: Limits | None = None,
+    ) -> dict[str, Any]:
+        service = self._service = self._host.service_for(self._caller)
+        if kernel in service.kernels:
             return await self._call_attach(kernel)
-        request = msgspec.convert(launch, Launch)
-        started = await self._service.start(kernel, key, profile, request, self._progress)
+        started = await service.start(
+            kernel, key, profile, launch, self._progress, limits or Limits(), labels or {}
+        )
+        started.record.lasting = lasting
         return self._lease(started)
 
     async def _call_attach(self, kernel: str) -> dict[str, Any]:
         """Take the lease of a kernel that has outlived its daemon or its client."""
-        found = self._service.kernels.get(kernel)
-        if not found or found.on_exit:
-            raise SpaceKernelsError(
-                f"Kernel {kernel!r} is gone, or has a client.", "Start another."
-            )
-        found.relay.sockets.advertise()
+        self._service = self._host.service_for(self._caller)
+        if not (found := self._service.kernels.get(kernel)):
+            raise NotFound(f"Kernel {kernel!r} is gone.", "Start another.")
+        if found.on_exit or found.is_starting:
+            raise SpaceKernelsError(f"Kernel {kernel!r} has a client.", "Start another.")
+        self._service.show_to_caller(found)
         return self._lease(found)
 
-    async def _call_restart(self, kernel: str, launch: Any) -> dict[str, Any]:
+    def _lease(self, kernel: Kernel) -> dict[str, Any]:
+        """The response stays open. It reports each exit, and lets the kernel go when it closes."""
+
+        def report_exit(run: int, code: int) -> None:
+            self._say(run=run, exit=code)
+
+        async def hold() -> None:
+            if kernel.exit_code is not None:
+                report_exit(kernel.run, kernel.exit_code)
+            with self._activity.during_call():
+                await self._until_hung_up_or(kernel.stopped)
+                await self._service.release(kernel)
+
+        kernel.on_exit, self._afterwards = report_exit, hold
+        kernel.caretaker.attended()
+        return _launched(kernel)
+
+    async def _call_mark(
+        self, kernel: str, lasting: bool | None = None, labels: _Labels | None = None
+    ) -> None:
         found = self._service.find(kernel)
-        await self._service.restart(found, msgspec.convert(launch, Launch))
+        found.record.lasting = found.record.lasting if lasting is None else lasting
+        found.record.labels = found.record.labels if labels is None else labels
+        await found.remember()
+
+    async def _call_restart(self, kernel: str, launch: Launch) -> dict[str, Any]:
+        found = self._service.find(kernel)
+        await self._service.restart(found, launch)
         return _launched(found)
 
-    async def _call_signal(self, kernel: str, number: int, leaving: bool) -> None:
+    async def _call_signal(
+        self, kernel: str, number: Annotated[int, Meta(ge=0, le=64)], leaving: bool
+    ) -> None:
         if found := self._service.kernels.get(kernel):
             found.signal(number, leaving=leaving)
 
@@ -133,12 +171,25 @@ class Call(web.RequestHandler):
     async def _call_stop(self, kernel: str) -> None:
         await self._service.stop(self._service.find(kernel))
 
-    async def _call_connect(self, kernel: str) -> str:
+    async def _call_connection(self, kernel: str) -> dict[str, Any]:
         found = self._service.find(kernel)
-        found.relay.sockets.advertise()
-        path = found.relay.sockets.folder / "kernel.json"
-        files.write_atomically(path, json.dumps(_connection_info(found)).encode())
+        self._service.show_to_caller(found)
+        return _connection_info(found)
+
+    async def _call_connect(self, kernel: str) -> str:
+        info = await self._call_connection(kernel)
+        path = Path(info["ip"]).with_name("kernel.json")
+        files.write_atomically(path, json.dumps(info).encode())
+        os.chown(path, self._caller.uid, -1)
         return str(path)
+
+    async def _call_moved(self, old: str, new: str) -> None:
+        every = (kernel.follow_move(old, new) for kernel in self._service.kernels.values())
+        for result in await asyncio.gather(*every, return_exceptions=True):
+            if isinstance(result, BaseException):
+                raise result
+
+    # Snapshots.
 
     async def _call_pause(self, kernel: str) -> None:
         await self._service.find(kernel).apply(Event.PAUSE)
@@ -151,10 +202,10 @@ class Call(web.RequestHandler):
 
     async def _call_checkpoint(self, kernel: str, name: str | None = None) -> dict[str, Any]:
         if name is not None and not (name.strip() and name.isprintable() and len(name) <= 200):
-            raise SpaceKernelsError(
-                f"{name!r} cannot name a snapshot.", "Use a short line of text."
-            )
+            raise BadInput(f"{name!r} cannot name a snapshot.", "Use a short line of text.")
         found = self._service.find(kernel)
+        if name and self._public:
+            await self._service.require_snapshot_space()
         summary = await found.apply(Event.CHECKPOINT, name)
         return {**msgspec.to_builtins(summary), "frozen_seconds": found.body.frozen_for}
 
@@ -165,26 +216,64 @@ class Call(web.RequestHandler):
     async def _call_rollback(self, kernel: str, snapshot: str) -> str:
         return await self._service.roll_back(self._service.find(kernel), snapshot)
 
-    async def _call_fork(self, kernel: str, snapshot: str | None = None, count: int = 1) -> Any:
+    async def _call_fork(
+        self,
+        kernel: str,
+        snapshot: str | None = None,
+        count: Annotated[int, Meta(ge=1, le=64)] = 1,
+    ) -> list[str]:
         return await self._service.fork(kernel, snapshot, count)
 
-    async def _call_export_disk(self, snapshot: str, file: str) -> None:
-        await asyncio.to_thread(self._service.archive.export_disk, snapshot, Path(file))
+    async def _call_export_disk(self, snapshot: str) -> int:
+        """Gives the disk's size. Its data comes first, for the caller to write with its rights."""
+        with tempfile.TemporaryDirectory(dir=self._host.paths.vms) as folder:
+            disk = Path(folder) / "disk"
+            await asyncio.to_thread(self._service.archive.export_disk, snapshot, disk)
+            with disk.open("rb") as file:
+                for start, end in files.data_extents(file.fileno()):
+                    for offset in range(start, end, _PIECE):
+                        data = os.pread(file.fileno(), min(_PIECE, end - offset), offset)
+                        await asyncio.wait(
+                            [self._say(progress=[offset, base64.b64encode(data).decode()])]
+                        )
+                        if self._stream.closed():
+                            raise SpaceKernelsError("The caller hung up.", "Try again.")
+            return disk.stat().st_size
 
     async def _call_rotate_key(self, to: str | None = None) -> None:
+        self._only_for_the_admin("change keys")
         await asyncio.to_thread(self._service.archive.rotate_key, to)
 
+    # The network.
+
     async def _call_egress_log(self, kernel: str) -> list[str]:
-        return self._service.find(kernel).body.uplink.log
+        return [str(each) for each in self._service.find(kernel).body.uplink.decisions]
+
+    async def _call_egress_decisions(self, kernel: str) -> list[dict[str, Any]]:
+        found = self._service.find(kernel)
+        decisions = found.body.uplink.decisions
+        allowable = {
+            remedy
+            for remedy in {each.remedy for each in decisions}
+            if remedy and self._service.could_allow(found, remedy)
+        }
+        return [
+            {"time": each.time, "outcome": each.outcome, "what": each.what, "reason": each.reason}
+            | {"rule": each.remedy, "allowable": each.remedy in allowable}
+            for each in decisions
+        ]
 
     async def _call_egress_rule(self, kernel: str, rule: str, allow: bool) -> None:
-        await self._service.find(kernel).add_rule(read_rule(rule, "The rule"), allow=allow)
+        await self._service.add_rule(self._service.find(kernel), rule, allow=allow)
 
-    async def _call_forward(self, kernel: str, port: int, host_port: int = 0) -> int:
+    async def _call_forward(self, kernel: str, port: _Port, host_port: _Port = 0) -> int:
+        self._only_for_the_admin("forward a port, since every user of the host could reach it")
         return await self._service.find(kernel).forward(port, host_port)
 
-    async def _call_secret_set(self, name: str, value: str) -> None:
-        await asyncio.to_thread(self._service.archive.set_secret, name, bytes.fromhex(value))
+    async def _call_secret_set(
+        self, name: str, value: Annotated[str, Meta(pattern=r"\A([0-9a-f]{2})*\Z")]
+    ) -> None:
+        await asyncio.to_thread(self._service.set_secret, name, bytes.fromhex(value))
 
     async def _call_secret_list(self) -> list[str]:
         return await asyncio.to_thread(self._service.archive.secrets().names)
@@ -204,52 +293,24 @@ def _launched(kernel: Kernel) -> dict[str, Any]:
 
 
 def _described(kernel: Kernel) -> dict[str, Any]:
-    blueprint, sandbox = kernel.record.blueprint, kernel.body.sandbox
+    record, sandbox = kernel.record, kernel.body.sandbox
     return {
         "id": kernel.id,
-        "profile": blueprint.profile.name,
+        "profile": record.blueprint.profile.name,
         "state": kernel.state,
-        "vmm": blueprint.vmm,
-        "emulated": blueprint.vmm == "qemu",
+        "vmm": record.blueprint.vmm,
+        "emulated": record.blueprint.vmm == "qemu",
         "pid": sandbox.vm.process.pid if sandbox else None,
-        "created": kernel.record.created,
+        "created": record.created,
+        "busy": kernel.busy,
+        "lasting": record.lasting,
+        "attached": bool(kernel.on_exit) or kernel.is_starting,
+        "exited": kernel.exit_code is not None,
+        "labels": record.labels,
     }
 
 
-class Activity:
-    """Decides when the daemon is finished: on request, or after `idle_seconds` with no caller."""
-
-    def __init__(self, idle_seconds: float | None, in_use: Callable[[], bool] = bool) -> None:
-        self._in_use = in_use
-        self.finished = asyncio.Event()
-        self._idle_seconds = idle_seconds
-        self._calls = 0
-        self._timer: asyncio.TimerHandle | None = None
-        self._count(0)
-
-    def _count(self, change: int) -> None:
-        self._calls += change
-        if self._timer:
-            self._timer.cancel()
-        if not self._calls and self._idle_seconds:
-            loop = asyncio.get_running_loop()
-            self._timer = loop.call_later(self._idle_seconds, self._finish_unless_in_use)
-
-    def _finish_unless_in_use(self) -> None:
-        if self._in_use():
-            self._count(0)
-        else:
-            self.finished.set()
-
-    @contextlib.contextmanager
-    def during_call(self) -> Iterator[None]:
-        self._count(+1)
-        try:
-            yield
-        finally:
-            self._count(-1)
-
-
-def application(service: Service, activity: Activity) -> web.Application:
-    route = (r"/v1/(\w+)", Call, {"service": service, "activity": activity})
+def application(host: Host, activity: Activity, *, public: bool = False) -> web.Application:
+    """On the `public` socket each caller is identified, and sees only what is theirs."""
+    route = (r"/v1/(\w{1,40})", Call, {"host": host, "activity": activity, "public": public})
     return web.Application([route], log_function=lambda handler: None)

@@ -12,7 +12,7 @@ from space_kernels.daemon.pins import Pins
 from space_kernels.daemon.records import Records
 from space_kernels.daemon.stored import Record
 from space_kernels.egress.secret_store import SecretStore
-from space_kernels.errors import SpaceKernelsError
+from space_kernels.errors import BadInput, NotFound, SpaceKernelsError
 from space_kernels.paths import Paths, private_folder
 from space_kernels.snapshots import keyring, keys
 from space_kernels.snapshots.retention import Policy
@@ -41,7 +41,9 @@ def resolve_snapshot(wanted: str, snapshots: Sequence[Summary]) -> Summary:
     if exact or len(started) == 1:
         return (exact or started)[-1]
     problem = "matches several snapshots" if started else "names no snapshot here"
-    raise SpaceKernelsError(f"{wanted!r} {problem}.", "See: space-kernels snapshots")
+    raise (BadInput if started else NotFound)(
+        f"{wanted!r} {problem}.", "See: space-kernels snapshots"
+    )
 
 
 class Archive:

@@ -161,7 +161,7 @@ class Body:
 
     async def store(self, name: str | None) -> Summary:
         summary = await asyncio.to_thread(self._store, name)
-        self._archive.saved(summary, self._archive.config().snapshots.quota)
+        self._archive.saved(summary, self._archive.quota())
         return summary
 
     def _store(self, name: str | None) -> Summary:

@@ -26,14 +26,13 @@ class Behind(Protocol):
 
 
 class Front:
-    def __init__(
-        self, record: Record, sockets: Path, behind: Behind, owner: int | None = None
-    ) -> None:
+    def __init__(self, record: Record, sockets: Path, behind: Behind) -> None:
         self._record, self._behind = record, behind
         self._last_notice: tuple[str, str] | None = None
         self._for_next_cell: list[str] = []
+        self.awaits_input = False
         self.relay = Relay(
-            sockets / record.folder, record.key.encode(), self, record.session, owner
+            sockets / record.folder, record.key.encode(), self, record.session, record.owner
         )
 
     def tell_next_cell(self, text: str) -> None:
@@ -42,6 +41,7 @@ class Front:
 
     def forget_notices(self) -> None:
         self._for_next_cell.clear()
+        self.awaits_input = False
 
     def _labelled(self, info: dict[str, object]) -> dict[str, object]:
         if self._record.blueprint.vmm != "qemu":
@@ -49,6 +49,7 @@ class Front:
         return info | {"banner": f"{info.get('banner', '')}\n{EMULATED}\n"}
 
     def client_said(self, stream: Stream, message: Message) -> bool:
+        self.awaits_input &= message.type != "input_reply"
         if not self._behind.asleep:
             if message.type in _WORK:
                 self._behind.worked()
@@ -68,7 +69,10 @@ class Front:
     def kernel_said(self, message: Message) -> None:
         if message.type == "kernel_info_reply":
             message.frames[3] = json.dumps(self._labelled(message.content)).encode()
+        elif message.type == "input_request":
+            self.awaits_input = True
         elif message.type == "execute_reply":
+            self.awaits_input = False
             self._behind.worked()
         elif message.type == "execute_input":
             while self._for_next_cell:

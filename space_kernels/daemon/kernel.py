@@ -5,16 +5,16 @@ import contextlib
 import logging
 import signal
 from collections.abc import AsyncIterator, Callable, Coroutine
-from typing import Any
+from typing import Any, Protocol
 
 from space_kernels.daemon import notices
 from space_kernels.daemon.archive import UNDO, Archive
 from space_kernels.daemon.body import Body, NewSandbox
+from space_kernels.daemon.caretaker import Caretaker
 from space_kernels.daemon.front import Front
 from space_kernels.daemon.lifecycle import Event, State, Step, plan
 from space_kernels.daemon.networks import Networks
 from space_kernels.daemon.saving import Unpacked
-from space_kernels.daemon.schedule import Schedule
 from space_kernels.daemon.sharing import Launch, Workspaces
 from space_kernels.daemon.stored import Record
 from space_kernels.egress.rules import Rule
@@ -22,16 +22,25 @@ from space_kernels.errors import SpaceKernelsError
 from space_kernels.link.streams import Stream
 from space_kernels.snapshots.store import Summary
 
+_ARRIVALS = {State.RUNNING: "resumed", State.PAUSED: "paused", State.SUSPENDED: "suspended"}
 log = logging.getLogger(__name__)
 
 
+class Home(Protocol):
+    archive: Archive
+    networks: Networks
+    workspaces: Workspaces
+
+    async def admit(self, kernel: "Kernel") -> None: ...
+
+    def announce(self, kernel: "Kernel", action: str) -> None: ...
+
+
 class Kernel:
-    def __init__(
-        self, record: Record, archive: Archive, networks: Networks, workspaces: Workspaces
-    ) -> None:
-        self.record, self.id = record, record.id
-        self.body = Body(record, archive, networks, workspaces, self._blocked)
-        self.front = Front(record, archive.paths.sockets, self)
+    def __init__(self, record: Record, home: Home) -> None:
+        self.record, self.id, self._home = record, record.id, home
+        self.body = Body(record, home.archive, home.networks, home.workspaces, self._blocked)
+        self.front = Front(record, home.archive.paths.sockets, self)
         self.relay = self.front.relay
         self.state = State.SUSPENDED if record.snapshot else State.RUNNING
         self.asleep = self.state is State.SUSPENDED  # its clients' messages are being held
@@ -40,15 +49,36 @@ class Kernel:
         self.on_exit: Callable[[int, int], None] | None = None  # set while a client has the lease
         self.closing = False  # the daemon is closing, so nothing may wake it
         self.stopped = asyncio.Event()
-        self._schedule = Schedule(record.blueprint.profile, self._checkpoint_due, self._idle_due)
+        self.caretaker = Caretaker(self)
+        self.is_starting = not record.snapshot
         self._lock = asyncio.Lock()
-        self._launching = False
+        self._launching = self._admitted = False
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
     def busy(self) -> bool:
         sandbox = self.body.sandbox
         return self.relay.has_work or bool(sandbox and sandbox.runs_rewound_cell)
+
+    @property
+    def needs_its_client(self) -> bool:
+        """Whether its cell waits for input, or for files that went with the client."""
+        files = self.body.sandbox.files if self.body.sandbox else None
+        return self.front.awaits_input or bool(files and files.waiting)
+
+    @property
+    def resident(self) -> bool:
+        """Whether it has a VM, or has been promised the memory for one."""
+        return self._admitted or self.body.sandbox is not None
+
+    @property
+    def idle_since(self) -> float | None:
+        return None if self.busy or self._admitted else self.caretaker.last_used
+
+    async def _admit(self) -> None:
+        if not self.resident:
+            await self._home.admit(self)
+            self._admitted = True  # until the end of this turn
 
     @contextlib.asynccontextmanager
     async def _turn(self, *, alive: bool = True) -> AsyncIterator[None]:
@@ -62,12 +92,14 @@ class Kernel:
                     f"The kernel's VM could not be saved or restored: {error}.",
                     "Check the free disk space and memory, and run `space-kernels doctor`.",
                 ) from error
+            finally:
+                self._admitted = False
 
     def _require_alive(self) -> None:
         if self.stopped.is_set() or self.exit_code is not None:
             raise SpaceKernelsError("The kernel has exited.", "Restart it, or start a new one.")
 
-    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
+    def in_background(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
@@ -89,6 +121,11 @@ class Kernel:
             self._serve_clients()
             if self.record.snapshot:
                 self.worked()
+            self._started()
+
+    def _started(self) -> None:
+        self.is_starting = False
+        self._home.announce(self, "started")
 
     async def _new_process(self, launch: Launch, new_sandbox: NewSandbox) -> None:
         self._hold_clients(asleep=False)
@@ -101,16 +138,18 @@ class Kernel:
                 await self._restore_latest()
                 replaced = await self.body.replace_process()
             if not replaced:
+                await self._admit()
                 await self.body.adopt_clone(*await new_sandbox())
             await self.body.claim(launch.cwd, launch.env, first=not replaced)
         finally:
             self._launching = False
 
     async def _drop_to_snapshot(self) -> None:
-        self._schedule.cancel()
+        self.caretaker.rest()
         self._hold_clients(asleep=True)
         await self.body.discard()
         self.state = State.SUSPENDED
+        self._home.announce(self, "suspended")
 
     async def apply(self, event: Event, name: str | None = None) -> Summary | None:
         async with self._turn():
@@ -139,7 +178,7 @@ class Kernel:
                     case Step.STORE:
                         summary = await self.body.store(name)
                     case Step.DISCARD:
-                        self._schedule.cancel()
+                        self.caretaker.rest()
                         await self.body.discard()
                     case Step.RESTORE:
                         await self._restore_latest()
@@ -148,7 +187,11 @@ class Kernel:
         except Exception:
             await self._carry_on()
             raise
-        self.state = state
+        before, self.state = self.state, state
+        if event is Event.CHECKPOINT:
+            self._home.announce(self, "checkpointed")
+        elif state is not before and event is not Event.SET_ASIDE:
+            self._home.announce(self, _ARRIVALS[state])
         return summary
 
     async def _carry_on(self) -> None:
@@ -162,6 +205,7 @@ class Kernel:
     async def _restore_latest(self) -> None:
         record = self.record
         assert record.snapshot
+        await self._admit()
         with contextlib.closing(await self.body.unpack(record.snapshot)) as source:
             await self.body.restore(source, record.saved, exact=record.exact)
 
@@ -173,7 +217,7 @@ class Kernel:
         sandbox, self.asleep = self.body.live, False
         sandbox.owner = self
         self.relay.attach(sandbox)
-        self._schedule.restart_idle_time()
+        self.caretaker.restart_idle_time()
         if self.busy:
             self.worked()
         if sandbox.exit:
@@ -182,6 +226,7 @@ class Kernel:
     async def roll_back(self, target: Summary) -> str:
         """Returns the snapshot that undoes it."""
         async with self._turn():
+            await self._admit()
             with contextlib.closing(await self.body.unpack(target.id)) as source:
                 was_running = self.state is State.RUNNING
                 present = await self._apply(Event.SET_ASIDE, UNDO)
@@ -195,16 +240,23 @@ class Kernel:
             self.state = State.RUNNING
             self.fell_back("A rollback was asked for")
             self._serve_clients()
+            self._home.announce(self, "rolled_back")
             return present.id
 
     async def start_as_fork(self, source: Unpacked, saved: float) -> None:
         async with self._turn():
+            await self._admit()
             await self.body.restore(source, saved, exact=False, fork=True)
             self._serve_clients()
+            self._started()
 
     async def add_rule(self, rule: Rule, *, allow: bool) -> None:
         await self.body.uplink.require_network()
         self.body.uplink.add_rule(rule, allow=allow)  # at once, even during a snapshot
+        await self.remember()
+
+    async def remember(self) -> None:
+        """Make a change to the record last."""
         async with self._turn(alive=False):
             if self.body.on_record:
                 await asyncio.to_thread(self.body.put_on_record)
@@ -229,7 +281,7 @@ class Kernel:
         if not self.asleep:
             self._signal_guest(number)
         elif self.busy and not leaving and self.exit_code is None:
-            self._in_background(self._wake(then_signal=number))
+            self.in_background(self._wake(then_signal=number))
 
     def _signal_guest(self, number: int) -> None:
         if not (sandbox := self.body.sandbox):
@@ -246,7 +298,7 @@ class Kernel:
         if self._launching and self.body.sandbox:
             await self.body.sandbox.destroy()  # ends the launch that holds the lock
         async with self._lock:
-            self._schedule.cancel()
+            self.caretaker.rest()
             await self.body.discard()
             if not self.stopped.is_set():
                 self.relay.close(keep=keep)
@@ -255,7 +307,7 @@ class Kernel:
     def _ended(self, code: int, reason: str) -> None:
         if self.exit_code is None:
             self.exit_code = code
-            self._schedule.cancel()
+            self.caretaker.rest()
             self.relay.detach()
             self.relay.fail_sent("KernelDied", reason)
             if self.on_exit:
@@ -271,11 +323,11 @@ class Kernel:
 
     def worked(self) -> None:
         if self.exit_code is None:
-            self._schedule.worked()
+            self.caretaker.worked()
 
     def wanted(self) -> None:
         if self.exit_code is None and not self.closing:
-            self._in_background(self._wake())
+            self.in_background(self._wake())
 
     def shut_down_asleep(self) -> None:
         self._ended(0, "The kernel was shut down.")
@@ -290,26 +342,11 @@ class Kernel:
         if then_signal and not self.asleep:
             self._signal_guest(then_signal)
 
-    def _checkpoint_due(self) -> None:
-        if self.state is not State.SUSPENDED:
-            self._in_background(self._unasked(Event.CHECKPOINT))
-
-    def _idle_due(self) -> None:
-        self._in_background(self._unasked(Event.IDLE))
-
-    async def _unasked(self, event: Event) -> None:
-        try:
-            await self.apply(event)
-        except SpaceKernelsError as error:
-            log.warning("Kernel %s was not saved: %s", self.id, error)
-            self.front.tell_next_cell(f"A snapshot of this kernel failed. {error}")
-        if self.busy and self.state is State.RUNNING:
-            self.worked()
-
     # What the sandbox and its network report.
 
     def _blocked(self, what: str, rule: str | None) -> None:
         self.relay.notify(notices.blocked(what, rule, self.id))
+        self._home.announce(self, "blocked")
 
     def messages_arrived(self) -> None:
         self.relay.pump_soon()
@@ -321,7 +358,7 @@ class Kernel:
         self._ended(code, f"The kernel exited with status {code}.")
 
     def vm_failed(self, error: SpaceKernelsError) -> None:
-        self._in_background(self._after_failure(error))
+        self.in_background(self._after_failure(error))
 
     async def _after_failure(self, error: SpaceKernelsError) -> None:
         async with self._lock:

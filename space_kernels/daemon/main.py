@@ -2,46 +2,87 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import fcntl
 import logging
 import os
 import resource
 import signal
+import socket
 import sys
 from collections.abc import Callable
 
 import zmq
 from tornado import httpserver, netutil
 
-from space_kernels.daemon.api import Activity, application
-from space_kernels.daemon.networks import Networks
-from space_kernels.daemon.service import Service, clear_vms
-from space_kernels.daemon.templates import TemplateSource, VmTemplates
+from space_kernels.config import load_config
+from space_kernels.daemon.activity import Activity
+from space_kernels.daemon.api import application
+from space_kernels.daemon.host import Host, Templates, clear_vms
+from space_kernels.daemon.templates import VmTemplates
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.paths import Paths, private_folder
 from space_kernels.revision import revision
 
-Templates = Callable[[Paths, Networks], TemplateSource]
 _IDLE_SECONDS = 3600  # then the pools' memory is given back
 _MOST_DESCRIPTORS = 16384  # Firecracker inherits this, and sizes a table by it
+_MOST_FOR_ALL_USERS = 2**18  # the jailer gives Firecracker a limit of its own
+_LARGEST_CALL = 2**22
+
+
+def _tell_systemd(state: str) -> None:
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+            manager.sendto(state.encode(), address.replace("@", "\0", address.startswith("@")))
+
+
+def _listen(host: Host, activity: Activity, stack: contextlib.ExitStack) -> None:
+    for path, mode in ((host.paths.api_socket, 0o600), (host.paths.public_socket, 0o666)):
+        if path:
+            calls = application(host, activity, public=path == host.paths.public_socket)
+            server = httpserver.HTTPServer(calls, max_body_size=_LARGEST_CALL, body_timeout=60)
+            server.add_socket(netutil.bind_unix_socket(str(path), mode, backlog=1024))
+            stack.callback(path.unlink, missing_ok=True)
+            stack.callback(server.stop)
+            logging.info("Listening on %s", path)
+    if host.oversight and (monitor := host.config().system.monitor):
+        try:
+            stack.callback(host.oversight.application().listen(monitor[1], monitor[0]).stop)
+        except OSError as error:
+            raise SpaceKernelsError(
+                f"Cannot listen on port {monitor[1]}: {error.strerror}.", "Change system.monitor."
+            ) from error
 
 
 async def _serve(
     paths: Paths, templates: Templates, idle_seconds: float | None, ready: Callable[[], None]
 ) -> None:
-    service = Service(paths, templates)
-    service.recover()
-    activity = Activity(idle_seconds, lambda: bool(service.kernels))
-    server = httpserver.HTTPServer(application(service, activity), max_body_size=2**24)
-    server.add_socket(netutil.bind_unix_socket(str(paths.api_socket)))
+    host = Host(paths, templates)
+    host.recover()
+    activity = Activity(idle_seconds, lambda: any(host.kernels()))
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, activity.finished.set)
-    logging.info("Listening on %s", paths.api_socket)
-    ready()
-    await activity.finished.wait()
-    server.stop()
-    paths.api_socket.unlink(missing_ok=True)
-    await service.close()
+    with contextlib.ExitStack() as stack:
+        _listen(host, activity, stack)
+        if paths.system:
+            stack.callback(asyncio.create_task(host.warm()).cancel)
+            _tell_systemd("READY=1")
+        ready()
+        await activity.finished.wait()
+    await host.close()
+
+
+def _as_a_system_service(paths: Paths) -> Paths:
+    if os.getuid():
+        raise SpaceKernelsError(
+            "A system daemon must run as root.", "Use sudo, or leave out --system."
+        )
+    os.umask(0o077)
+    public = load_config(paths.config_file).system.socket or paths.public_socket
+    paths = dataclasses.replace(paths, public_socket=public)
+    private_folder(paths.data)
+    private_folder(paths.sockets, 0o711)
+    return paths
 
 
 def run_daemon(
@@ -53,10 +94,12 @@ def run_daemon(
 ) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, _MOST_DESCRIPTORS), hard))
+    most = min(hard, _MOST_FOR_ALL_USERS if paths.system else _MOST_DESCRIPTORS)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a VMM's core would be guest memory
-    zmq.Context.instance().max_sockets = _MOST_DESCRIPTORS
+    zmq.Context.instance().max_sockets = min(most, 2**16 - 1)
     revision()  # now, so that it describes the code that is running
+    paths = _as_a_system_service(paths) if paths.system else paths
     private_folder(paths.state)
     with paths.daemon_lock.open("a") as lock:
         try:
@@ -66,13 +109,14 @@ def run_daemon(
             raise SpaceKernelsError(
                 "A daemon is already running.", "Stop it first: space-kernels daemon stop"
             ) from None
+        private_folder(paths.api_socket.parent)
         idle_seconds = _IDLE_SECONDS if on_demand else None
         try:
             asyncio.run(_serve(paths, templates, idle_seconds, ready))
         finally:
             clear_vms(paths)
             with contextlib.suppress(OSError):
-                paths.sockets.rmdir()
+                paths.api_socket.parent.rmdir()
 
 
 def _close_stdout() -> None:

@@ -1,35 +1,40 @@
-"""The daemon's state: its kernels, pools and snapshots."""
+"""One user's kernels and snapshots. No other user's are within its reach."""
 
 import asyncio
 import contextlib
 import dataclasses
 import logging
 import secrets
-import shutil
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator
-
-import msgspec
+from typing import TYPE_CHECKING
 
 from space_kernels import off_limits
-from space_kernels.config import Config, Profile, load_config
+from space_kernels.config import Config, Profile
+from space_kernels.config_system import Quota
+from space_kernels.daemon import access, capacity
+from space_kernels.daemon.access import Caller, Limits
 from space_kernels.daemon.archive import Archive, resolve_snapshot
 from space_kernels.daemon.kernel import Kernel
 from space_kernels.daemon.lifecycle import Event
-from space_kernels.daemon.networks import Networks
-from space_kernels.daemon.pool import Pool
 from space_kernels.daemon.sandbox import Sandbox
 from space_kernels.daemon.saving import Unpacked
 from space_kernels.daemon.sharing import Launch, LocalWorkspaces, Share, Workspaces
 from space_kernels.daemon.stored import Blueprint, Record
-from space_kernels.daemon.templates import Template, TemplateSource
-from space_kernels.errors import SpaceKernelsError
-from space_kernels.paths import Paths, private_folder
+from space_kernels.daemon.templates import Template
+from space_kernels.egress.dialer import site_of
+from space_kernels.egress.rules import Rule
+from space_kernels.errors import BadInput, NotFound, NotPermitted, SpaceKernelsError
 from space_kernels.programs import Progress
 from space_kernels.snapshots.store import Summary
-from space_kernels.vmm.process import end_recorded_process
+from space_kernels.units import format_size
 
+if TYPE_CHECKING:
+    from space_kernels.daemon.host import Host
+
+_MOST_RULES = 10_000
+_MOST_SECRETS = 1000
 log = logging.getLogger(__name__)
 
 
@@ -38,24 +43,18 @@ def resolve_id(prefix: str, ids: Iterable[str]) -> str:
     if prefix in matches or len(matches) == 1:
         return matches[0]
     if matches:
-        raise SpaceKernelsError(
+        raise BadInput(
             f"{prefix!r} matches {len(matches)} kernels.", f"Give more of the id: {matches}."
         )
-    raise SpaceKernelsError(f"No kernel's id starts with {prefix!r}.", "See: space-kernels ps")
+    raise NotFound(f"No kernel's id starts with {prefix!r}.", "See: space-kernels ps")
 
 
-def clear_vms(paths: Paths) -> None:
-    """Remove the VMs that a daemon left behind when it was killed."""
-    drafts = (*paths.templates.glob("draft-*"), *paths.pinned.glob("draft-*"))
-    for folder in (*private_folder(paths.vms).iterdir(), *drafts):
-        end_recorded_process(folder)
-        shutil.rmtree(folder)
-
-
-def _blueprint(template: Template, share: Share | None) -> Blueprint:
+def _blueprint(
+    template: Template, profile: Profile, share: Share | None, ceiling: tuple[str, ...] | None
+) -> Blueprint:
     vmm = template.vmm
     return Blueprint(
-        template.profile,
+        profile,
         template.kernel,
         share,
         vmm.name,
@@ -63,21 +62,36 @@ def _blueprint(template: Template, share: Share | None) -> Blueprint:
         {},
         template.network,
         template.key,
+        ceiling,
     )
 
 
+class _NoWorkspaces(LocalWorkspaces):
+    async def plan(self, profile: Profile, launch: Launch, private: object) -> Share | None:
+        if profile.workspace != "none":
+            raise SpaceKernelsError("This daemon shares no folders.", 'Set workspace = "none".')
+        return None
+
+
 class Service:
-    def __init__(
-        self, paths: Paths, templates: Callable[[Paths, Networks], TemplateSource]
-    ) -> None:
-        self.paths, self.networks = paths, Networks(paths)
-        self.templates = templates(paths, self.networks)
+    def __init__(self, host: "Host", user: str | None) -> None:
+        self.user, self._host = user, host
+        self.paths, self.networks = host.paths, host.networks
+        self.caller: Caller | None = None  # as the user was last seen
         self.kernels: dict[str, Kernel] = {}
-        self.pools: dict[str, Pool] = {}
-        self.archive = Archive(paths, self._snapshots_in_use)
-        self.workspaces: Workspaces = LocalWorkspaces()
-        self.closing = False
+        self.archive = Archive(host.paths, self._snapshots_in_use, user)
+        self.archive.quota = lambda: self._quota(host.config()).snapshots or 0
+        self.workspaces: Workspaces = LocalWorkspaces() if user is None else _NoWorkspaces()
+        self.watchers: list[Callable[..., object]] = []
         self._wanted: list[str] = []  # snapshots that a rollback or a fork is about to use
+
+    def _caller(self, config: Config) -> Caller:
+        """Until the user calls, their groups are unknown. Nothing may be lost for want of one."""
+        named = (group for each in config.access.values() for group in each.groups or ())
+        return self.caller or Caller(self.user, -1, 0, frozenset((*config.system.groups, *named)))
+
+    def _quota(self, config: Config) -> Quota:
+        return access.quota_for(config, self._caller(config))
 
     def _snapshots_in_use(self) -> Collection[str | None]:
         bodies = [kernel.body for kernel in list(self.kernels.values())]
@@ -85,55 +99,83 @@ class Service:
         return [*self._wanted, *parents, *(body.record.snapshot for body in bodies)]
 
     def recover(self) -> None:
-        """Take on the kernels of the last daemon, all suspended."""
-        clear_vms(self.paths)
-        records = [record for record in self.archive.records.all() if not record.ended]
-        kept = [record for record in records if record.snapshot]
-        for folder in private_folder(self.paths.sockets).glob("*/"):
-            if folder.name not in {record.folder for record in kept}:
-                shutil.rmtree(folder)
-        for record in records:
-            if record not in kept:
+        for record in self.archive.records.all():
+            if record.ended:
+                continue
+            if not record.snapshot:
                 self.archive.end(record)
                 continue
-            kernel = self.kernels[record.id] = Kernel(
-                record, self.archive, self.networks, self.workspaces
-            )
+            kernel = self.kernels[record.id] = Kernel(record, self)
             if not record.exact:
                 kernel.fell_back("Its daemon or its host stopped")
         self.archive.tidy_soon()
 
     def find(self, prefix: str) -> Kernel:
-        return self.kernels[resolve_id(prefix, self.kernels)]
+        return self.kernels.get(prefix) or self.kernels[resolve_id(prefix, self.kernels)]
 
-    async def _pool(self, config: Config, profile: Profile, progress: Progress) -> Pool:
-        template = await self.templates.get(config, profile, progress)
-        old = self.pools.get(profile.name)
-        if old and (old.template.key, old.size) == (template.key, profile.pool):
-            old.template = template  # the same VM, perhaps under other settings
-            return old
-        pool = self.pools[profile.name] = Pool(template, profile.pool)
-        stale = [self.pools.pop(name) for name in self.pools.keys() - config.profiles.keys()]
-        for each in filter(None, (old, *stale)):
-            await each.close()
-        users = [each.template for each in self.pools.values()]
-        users += filter(None, (kernel.body.template for kernel in self.kernels.values()))
-        self.templates.sweep(config, {each.key for each in users})
-        return pool
+    def show_to_caller(self, kernel: Kernel) -> None:
+        """Make sure that the user's processes can connect to it."""
+        if self.user is not None and self.caller and kernel.record.owner != self.caller.uid:
+            kernel.record.owner = self.caller.uid
+            kernel.relay.sockets.give_to(self.caller.uid)
+        kernel.relay.sockets.advertise()
 
-    async def prepare(self, profile_name: str, progress: Progress) -> None:
-        """Build the profile's template if need be, and fill its pool."""
-        config = load_config(self.paths.config_file)
-        await (await self._pool(config, config.profile(profile_name), progress)).fill()
+    def announce(self, kernel: Kernel, action: str) -> None:
+        for watcher in self.watchers:
+            watcher(kernel=kernel.id, action=action, state=kernel.state)
+        if self._host.oversight:
+            self._host.oversight.happened(self.user, kernel.id, action)
+
+    async def admit(self, kernel: Kernel) -> None:
+        """Before a kernel gets a VM: it must still be allowed, and there must be room."""
+        if not self.paths.system:
+            return
+        config, profile = self._host.config(), kernel.record.blueprint.profile
+        access.profile_for(config, self._caller(config), profile.name)
+        budgets = [(self._host.budget(), self._host.kernels)]
+        if memory := self._quota(config).memory:
+            fix = "Interrupt or shut down one of your kernels."
+            own = capacity.Budget("your memory quota", memory, fix)
+            budgets.insert(0, (own, lambda: iter(self.kernels.values())))
+        tried: set[Kernel] = set()
+
+        def residents(kernels: Iterable[Kernel]) -> list[capacity.Resident[Kernel]]:
+            return [
+                capacity.Resident(
+                    each,
+                    each.record.blueprint.profile.memory,
+                    None if each in tried else each.idle_since,
+                )
+                for each in kernels
+                if each.resident
+            ]
+
+        # All budgets are looked at again after each wait, as others come and go meanwhile.
+        while victims := [
+            victim
+            for budget, kernels in budgets
+            if (victim := capacity.next_to_suspend(profile.memory, budget, residents(kernels())))
+        ]:
+            tried.add(victims[0])
+            with contextlib.suppress(SpaceKernelsError):
+                await victims[0].apply(Event.IDLE)
 
     async def start(
-        self, kernel_id: str, key: str, profile_name: str, launch: Launch, progress: Progress
+        self,
+        kernel_id: str,
+        key: str,
+        profile_name: str,
+        launch: Launch,
+        progress: Progress,
+        limits: Limits,
+        labels: dict[str, str],
     ) -> Kernel:
-        config = load_config(self.paths.config_file)
-        profile = config.profile(profile_name)
+        config = self._host.config()
+        offered = access.profile_for(config, self._caller(config), profile_name)
+        profile = access.narrowed(offered, limits, site_of(config.network))
         private = [*off_limits.private_folders(self.paths), *config.private_paths]
         share = await self.workspaces.plan(profile, launch, private)
-        pool = await self._pool(config, profile, progress)
+        pool = await self._host.pool(config, offered, progress)
         if kernel_id in self.kernels:
             raise SpaceKernelsError(f"The kernel id {kernel_id!r} is taken.", "Use another.")
         template = pool.template
@@ -141,7 +183,9 @@ class Service:
         async def from_pool() -> tuple[Sandbox, Template]:
             return await pool.take(), template
 
-        kernel = self._add(kernel_id, key, _blueprint(template, share))
+        ceiling = None if limits.allow is None else profile.allow
+        kernel = self._add(kernel_id, key, _blueprint(template, profile, share, ceiling))
+        kernel.record.labels = labels
         try:
             await kernel.launch(launch, from_pool)
         except BaseException:
@@ -152,26 +196,34 @@ class Service:
     async def restart(self, kernel: Kernel, launch: Launch) -> None:
         async def new_vm() -> tuple[Sandbox, Template]:
             kernel.record.snapshot = None
-            config = load_config(self.paths.config_file)
-            profile = config.profile(kernel.record.blueprint.profile.name)
-            pool = await self._pool(config, profile, lambda text: None)
-            old, new = (
-                kernel.record.blueprint,
-                _blueprint(pool.template, kernel.record.blueprint.share),
+            config, old = self._host.config(), kernel.record.blueprint
+            profile = access.profile_for(config, self._caller(config), old.profile.name)
+            pool = await self._host.pool(config, profile, lambda text: None)
+            profile = dataclasses.replace(
+                profile,
+                allow=old.profile.allow,
+                deny=old.profile.deny,
+                package_index=profile.package_index and old.profile.package_index,
             )
-            rules = dataclasses.replace(new.profile, allow=old.profile.allow, deny=old.profile.deny)
-            kernel.record.blueprint = msgspec.structs.replace(new, profile=rules)
+            kernel.record.blueprint = _blueprint(pool.template, profile, old.share, old.ceiling)
             return await pool.take(), pool.template
 
         await kernel.launch(launch, new_vm)
 
     def _add(self, kernel_id: str, key: str, blueprint: Blueprint) -> Kernel:
-        if self.closing:
+        if self._host.closing:
             raise SpaceKernelsError("The daemon is stopping.", "Try again.")
-        record = Record(kernel_id, key, secrets.token_hex(4), time.time(), blueprint)
-        kernel = self.kernels[kernel_id] = Kernel(
-            record, self.archive, self.networks, self.workspaces
-        )
+        most = self._quota(self._host.config()).kernels if self.user else None
+        if most is not None and len(self.kernels) >= most:
+            raise NotPermitted(
+                f"Your quota is {most} kernel(s), suspended ones included.",
+                "Shut one down. `space-kernels ps` lists them.",
+            )
+        # Where containers give all users one uid, the folder's name is what keeps them apart.
+        folder = secrets.token_hex(12 if self.paths.system else 4)
+        record = Record(kernel_id, key, folder, time.time(), blueprint)
+        kernel = self.kernels[kernel_id] = Kernel(record, self)
+        self.show_to_caller(kernel)
         return kernel
 
     async def stop(self, kernel: Kernel) -> None:
@@ -179,6 +231,7 @@ class Service:
         await kernel.stop()
         if self.kernels.get(kernel.id) is kernel:
             del self.kernels[kernel.id]
+            self.announce(kernel, "stopped")
             if kernel.body.on_record:
                 await asyncio.to_thread(self.archive.end, kernel.record)
                 self.archive.tidy_soon()
@@ -186,10 +239,54 @@ class Service:
     async def release(self, kernel: Kernel) -> None:
         """The kernel's client has gone."""
         kernel.on_exit = None
-        if kernel.record.lasting and kernel.record.snapshot:
-            kernel.exit_code = None if kernel.asleep else kernel.exit_code
-        elif not self.closing:
+        if kernel.record.lasting and kernel.record.snapshot and kernel.asleep:
+            kernel.exit_code = None  # a shutdown or a restart was cut short
+        if self._host.closing:
+            return
+        if kernel.record.lasting and kernel.exit_code is None and not kernel.stopped.is_set():
+            kernel.caretaker.left_alone()
+        else:
             await self.stop(kernel)
+
+    def _obstacle_to_allowing(self, kernel: Kernel, rule: Rule) -> NotPermitted | None:
+        config, blueprint = self._host.config(), kernel.record.blueprint
+        return access.obstacle_to_allowing(
+            rule,
+            config,
+            blueprint.profile.name,
+            blueprint.ceiling,
+            site_of(config.network),
+            shared=self.user is not None,
+        )
+
+    def could_allow(self, kernel: Kernel, rule: str) -> bool:
+        try:
+            return not self._obstacle_to_allowing(kernel, access.rule_from_caller(rule))
+        except BadInput:
+            return False
+
+    async def add_rule(self, kernel: Kernel, text: str, *, allow: bool) -> None:
+        rule, profile = access.rule_from_caller(text), kernel.record.blueprint.profile
+        if allow and (obstacle := self._obstacle_to_allowing(kernel, rule)):
+            raise obstacle
+        if len(profile.allow) + len(profile.deny) >= _MOST_RULES:
+            raise NotPermitted(f"A kernel has at most {_MOST_RULES} rules.", "Start a new one.")
+        await kernel.add_rule(rule, allow=allow)
+
+    def set_secret(self, name: str, value: bytes) -> None:
+        if len({name, *self.archive.secrets().names()}) > _MOST_SECRETS:
+            raise NotPermitted(f"You can store {_MOST_SECRETS} secrets.", "Remove one first.")
+        self.archive.set_secret(name, value)
+
+    async def require_snapshot_space(self) -> None:
+        """Old snapshots make way by themselves, but each kernel's newest does not."""
+        await self.archive.tidied()
+        quota = self.archive.quota()
+        if await asyncio.to_thread(lambda: self.archive.store().usage()) > quota:
+            raise NotPermitted(
+                f"Your snapshots fill your quota of {format_size(quota)}.",
+                "Shut down kernels that you no longer need, or ask your admin for more.",
+            )
 
     async def snapshots(self, kernel: str | None) -> list[Summary]:
         found = await asyncio.to_thread(self.archive.snapshots)
@@ -250,10 +347,6 @@ class Service:
                 )
 
     async def close(self) -> None:
-        self.closing = True
-        for kernel in self.kernels.values():
-            kernel.closing = True
-        await asyncio.gather(*(pool.close() for pool in self.pools.values()))
         try:
             await self.suspend_all()
         except SpaceKernelsError as error:
@@ -263,5 +356,4 @@ class Service:
                 await kernel.stop(keep=True)
             else:
                 await self.stop(kernel)
-        await self.networks.close()
         await self.archive.tidied()

@@ -27,6 +27,7 @@ class Blueprint(msgspec.Struct, frozen=True):
     kernel_info: dict[str, Any]
     network: bool
     template: str  # names the folder that pins its disks and its Firecracker
+    ceiling: tuple[str, ...] | None = None  # all that it can ever be allowed, if it was narrowed
 
 
 class StreamState(msgspec.Struct, frozen=True, array_like=True):
@@ -62,6 +63,8 @@ class Record(msgspec.Struct):
     exact: bool = False  # nothing has happened since
     lasting: bool = False  # it needs no client
     ended: bool = False  # only its named snapshots remain
+    labels: dict[str, str] = {}  # its client's own notes, such as which notebook it is for
+    owner: int | None = None  # the uid that may connect, on a system daemon
 
 
 def encode(value: Moment | Record) -> bytes:

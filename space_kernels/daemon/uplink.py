@@ -35,9 +35,8 @@ class Uplink:
         return self._gateway.state() if self._gateway else b""
 
     @property
-    def log(self) -> list[str]:
-        decisions = [*self._earlier, *(self._gateway.log if self._gateway else ())]
-        return [str(decision) for decision in decisions[-_LOGGED:]]
+    def decisions(self) -> list[Decision]:
+        return [*self._earlier, *(self._gateway.log if self._gateway else ())][-_LOGGED:]
 
     async def variables(self) -> dict[str, str]:
         if not self._record.blueprint.network:

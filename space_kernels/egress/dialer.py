@@ -21,6 +21,7 @@ from space_kernels.egress.addresses import Address, Host, Kind, authority, class
 from space_kernels.egress.decisions import Refusal, inert
 from space_kernels.egress.package_index import PackageIndex
 from space_kernels.egress.policy import Destination
+from space_kernels.egress.rules import Site
 from space_kernels.egress.settings import Proxy, Settings, ca_files, proxy_for
 from space_kernels.egress.streams import Stream, Tcp, Tls
 from space_kernels.errors import SpaceKernelsError
@@ -49,6 +50,13 @@ def is_own(address: Address) -> bool:
         reply = kernel.recv(4096, socket.MSG_DONTWAIT)
     # An error means that there is no route to it, as on a host that must use a proxy.
     return bool(struct.unpack_from("H", reply, 4)[0] != _NLMSG_ERROR and reply[23] != _RTN_UNICAST)
+
+
+def site_of(settings: Settings) -> Site:
+    """A proxy is sent any name that a rule spells out, even one that this host cannot resolve."""
+    variables = ("http_proxy", "https_proxy", "all_proxy")
+    proxied = settings.proxy or any(os.getenv(v) or os.getenv(v.upper()) for v in variables)
+    return Site(None if proxied else settings.hosts, is_own)
 
 
 def proxy_headers(proxy: Proxy) -> messages.Headers:

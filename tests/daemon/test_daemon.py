@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from space_kernels import SpaceKernelsError
-from space_kernels.daemon.api import Activity
+from space_kernels.daemon.activity import Activity
 from space_kernels.daemon.service import resolve_id
 from space_kernels.paths import Paths, private_folder
 from tests.support.events import wait_for_exit

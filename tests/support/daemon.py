@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 from space_kernels.config import Profile
 from space_kernels.daemon import api
+from space_kernels.daemon.caretaker import Caretaker
 from space_kernels.daemon.main import run_daemon
 from space_kernels.daemon.networks import Networks
 from space_kernels.daemon.records import Records
@@ -128,6 +129,8 @@ if __name__ == "__main__":
         setattr(api.Call, f"_call_{call.__name__}", call)
     for owner, name in STEPS:
         setattr(owner, name, with_faults(getattr(owner, name)))
+    if sys.argv[1] == "process":  # it has no snapshots, so a kernel that is left just runs on
+        Caretaker._do = lambda self, event: None
     paths = Paths.from_environment()
     templates = PlainTemplates if sys.argv[1] == "process" else VmTemplates
     run_daemon(paths, templates, ready=lambda: print("ready", flush=True))
