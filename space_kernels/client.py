@@ -211,9 +211,11 @@ class Client:
                 with files.locked(self.paths.daemon_lock):
                     pass
 
+    def open(self, name: str, /, **arguments: Any) -> Response:
+        return self._send(self._connect() or self._start_daemon(), name, arguments)
+
     def call(
         self, name: str, /, progress: Callable[[Any], None] = lambda text: None, **arguments: Any
     ) -> Any:
-        connection = self._connect() or self._start_daemon()
-        with contextlib.closing(self._send(connection, name, arguments)) as response:
+        with contextlib.closing(self.open(name, **arguments)) as response:
             return response.result(progress)

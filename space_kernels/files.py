@@ -53,10 +53,13 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def write_atomically(path: Path, data: bytes, mode: int = 0o600) -> None:
+def write_atomically(path: Path, data: bytes, mode: int = 0o600, *, durable: bool = False) -> None:
     with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".", delete=False) as file:
         file.write(data)
         os.fchmod(file.fileno(), mode)
+        if durable:  # after a power cut it is whole or absent, and never empty
+            file.flush()
+            os.fsync(file.fileno())
     os.replace(file.name, path)
 
 

@@ -1,13 +1,14 @@
 """What all of a daemon's users share: templates, pools, networks and the host's memory."""
 
 import asyncio
+import json
 import logging
 import os
 import shutil
 from collections.abc import Callable, Iterator
 
+from space_kernels import files
 from space_kernels.config import Config, Profile, load_config
-from space_kernels.daemon import archive
 from space_kernels.daemon.access import Caller
 from space_kernels.daemon.callers import Callers
 from space_kernels.daemon.capacity import Budget
@@ -20,9 +21,11 @@ from space_kernels.daemon.templates import TemplateSource
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.paths import Paths, private_folder
 from space_kernels.programs import Progress
+from space_kernels.snapshots.users import USERS, encode_user
 from space_kernels.vmm.process import end_recorded_process
 
 Templates = Callable[[Paths, Networks], TemplateSource]
+_NAME = "name.json"
 _SHARE_OF_RAM = 0.8
 log = logging.getLogger(__name__)
 
@@ -55,6 +58,10 @@ class Host:
 
     def _service_of(self, user: str | None) -> Service:
         if user not in self.services:
+            if user is not None:  # the folder's own name cannot always be turned back
+                folder = private_folder(self.paths.state / USERS / encode_user(user))
+                if not (folder / _NAME).exists():
+                    files.write_atomically(folder / _NAME, json.dumps(user).encode(), durable=True)
             self.services[user] = Service(self, user)
         return self.services[user]
 
@@ -74,8 +81,8 @@ class Host:
     def recover(self) -> None:
         """Take on the kernels of the last daemon."""
         clear_vms(self.paths)
-        users = archive.users_on_record(self.paths) if self.paths.system else []
-        for user in (None, *users):
+        names = (self.paths.state / USERS).glob(f"*/{_NAME}") if self.paths.system else ()
+        for user in (None, *(json.loads(file.read_bytes()) for file in names)):
             self._service_of(user).recover()
         kept = {kernel.record.folder for kernel in self.kernels()}
         for folder in self.paths.sockets.glob("*/"):
@@ -124,7 +131,7 @@ class Host:
             self.config()
         except SpaceKernelsError as error:
             return [error.cause]
-        return [*filter(None, (self.closing and "It is stopping.", self._cannot_start))]
+        return [self._cannot_start] if self._cannot_start else []
 
     async def suspend_all(self) -> None:
         """Raises if any kernel could not be saved. That one keeps running."""

@@ -52,11 +52,13 @@ class ClientOfOurDaemon(Client):
 
 
 class Host:
+    paths_under = Paths.under
+
     def __init__(self, lane, world=None):
         """With a `world`, the daemon runs in it, and so can reach no real network."""
         self.lane, self.world = lane, world
         self.home = Path(tempfile.mkdtemp(prefix="sk-"))
-        self.paths = Paths.under(self.home)
+        self.paths = self.paths_under(self.home)
         self.client = Client(self.paths)
         self.daemon = None
         self.variables = {
@@ -64,9 +66,13 @@ class Host:
             "JUPYTER_DATA_DIR": str(self.home / "jupyter"),
         }
         if lane != "process":
-            data = CACHE / (lane + os.environ.get("SPACE_TEST_PART", ""))  # one for each daemon
+            data = self.cached_data()
             link_images(data / "images")
             self.paths.data.symlink_to(data)
+
+    def cached_data(self):
+        """Templates outlive the run. Two daemons that run at once must not share them."""
+        return CACHE / (self.lane + os.environ.get("SPACE_TEST_PART", ""))
 
     @property
     def env(self):
@@ -186,13 +192,13 @@ class Host:
 
 
 @contextlib.contextmanager
-def running_host(lane, profiles=PROFILES):
+def running_host(lane, profiles=PROFILES, kind=Host):
     with contextlib.ExitStack() as stack:
         world = None
         if lane != "process":
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             world = stack.enter_context(World(folder))
-        host = stack.enter_context(contextlib.closing(Host(lane, world)))
+        host = stack.enter_context(contextlib.closing(kind(lane, world)))
         stack.enter_context(host.activated())
         host.configure(profiles)
         host.start_daemon()
