@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar
 
 from space_kernels.daemon.connection import Connection
 from space_kernels.daemon.marks import AdoptedEndpoint, Marks
-from space_kernels.daemon.sharing import FileService
+from space_kernels.daemon.sharing import Files
 from space_kernels.egress.namespaces import Namespace
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.link.endpoint import HostEndpoint
@@ -51,7 +51,7 @@ class Sandbox:
     ) -> None:
         self.vm, self.namespace = vm, namespace
         self.owner: Owner | None = None  # with none, the kernel's messages are ours
-        self.files: FileService | None = None
+        self.files: Files | None = None
         self.session = ""
         self.key = b""
         self.kernel_info: dict[str, Any] = {}

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from space_kernels import SpaceKernelsError
-from space_kernels.daemon.sharing import Share, check_mountable, concealed, project_root
+from space_kernels.shares import Share, check_mountable, concealed, project_root
 
 
 @pytest.mark.parametrize(
