@@ -2,11 +2,11 @@
 
 import asyncio
 import socket
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from space_kernels.daemon.marks import AdoptedEndpoint, Marks
 from space_kernels.link.endpoint import HostEndpoint
-from space_kernels.link.streams import LinkError, Stream
+from space_kernels.link.streams import LinkError, Sender, Stream
 
 Dial = Callable[[], Awaitable[socket.socket]]
 _FIRST_PATIENCE, _MOST_PATIENCE = 1.0, 8.0
@@ -113,6 +113,15 @@ class Connection:
         if receiver.acknowledged != acknowledged:
             self.flush()
         return parts
+
+    def put_back_calls(self, calls: Iterable[Sequence[bytes]]) -> None:
+        """All the workspace calls that were received and not answered, to be received again."""
+        receiver = self.endpoint.receivers[Stream.FILES]
+        laid_out = Sender(receiver.largest)
+        for call in calls:
+            laid_out.add(call)
+            self._marks.call_answered()
+        receiver.inbox[:0] = laid_out.backlog
 
     def flush(self) -> None:
         if not self._socket or self._unsent:

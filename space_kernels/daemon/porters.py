@@ -287,9 +287,8 @@ class PorterFiles:
             await asyncio.wait([job])
             self._job = None  # a task that never began runs no `finally`
             self._hang_up()
-        inbox = self._connection.endpoint.receivers[Stream.FILES].inbox
-        while self._unanswered:
-            inbox[:0] = protocol.framed(self._unanswered.pop())
+        self._connection.put_back_calls(self._unanswered)
+        self._unanswered.clear()
 
     def close(self) -> None:
         self._closed = True

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from space_kernels.config import Profile
 from space_kernels.daemon.connection import Connection
+from space_kernels.daemon.marks import Marks
 from space_kernels.daemon.porters import Porters
 from space_kernels.daemon.sharing import Launch
 from space_kernels.link.endpoint import GuestEndpoint, HostEndpoint
@@ -24,10 +25,12 @@ NAME = "/first"
 class Guest:
     """Its calls reach the host's end of the link at once, with no socket between."""
 
-    def __init__(self):
+    def __init__(self, folder):
         self.files = None
         self._end, self._changed = GuestEndpoint(), asyncio.Event()
-        self.connection = Connection(HostEndpoint(), lambda: None, lambda error: None)
+        host = HostEndpoint()
+        self.marks = Marks(folder, host)
+        self.connection = Connection(host, self.marks, lambda: None, lambda error: None)
         self.connection.flush = self._changed.set
         self.connection.endpoint.greet()
         self._exchange()
@@ -101,7 +104,8 @@ class Rig(contextlib.ExitStack):
         return await self.porters.plan(profile, launch, private)
 
     async def guest(self, share, guest=None):
-        guest = guest or Guest()
+        guest = guest or Guest(self.folder)
+        self.callback(guest.marks.close)
         guest.files = await self.porters.serve(share, guest.connection)
         self.callback(guest.files.close)
         return guest
