@@ -20,11 +20,14 @@ from typing import Any
 from space_kernels import files
 from space_kernels.errors import BadInput, NotFound, NotPermitted, SpaceKernelsError
 from space_kernels.paths import Paths, private_folder
+from space_kernels.porter.holding import Holder
 from space_kernels.text import file_tail
 
 SOCKET_VARIABLE = "SPACE_KERNELS_SOCKET"
 _START_SECONDS = 120
 _KINDS = {kind.__name__: kind for kind in (BadInput, NotFound, NotPermitted)}
+# After these a kernel may run, and on a system daemon it then needs a porter for its files.
+_WAKING = {"start", "attach", "restart", "resume", "rollback", "fork", "connect", "connection"}
 _open_responses: "weakref.WeakSet[Response]" = weakref.WeakSet()
 
 
@@ -53,6 +56,10 @@ class Response:
     def close(self) -> None:
         self.ended = True
         self._connection.close()
+
+    def take_over(self) -> socket.socket:
+        """The connection itself, for a call that goes on in another protocol."""
+        return self._connection.dup()
 
     def poll(self) -> dict[str, Any] | None:
         """The next line, if it has arrived."""
@@ -112,6 +119,10 @@ class Client:
         self.paths = paths or Paths.from_environment()
         self._public_socket = None if self.paths.system else os.environ.get(SOCKET_VARIABLE)
         self._token = os.environ.get("JUPYTERHUB_API_TOKEN", "") if self.shared else ""
+        self.porter: Holder | None = None
+        if self._public_socket:
+            public = os.path.abspath(self._public_socket)
+            self.porter = Holder({SOCKET_VARIABLE: public, "JUPYTERHUB_API_TOKEN": self._token})
 
     @property
     def shared(self) -> bool:
@@ -190,7 +201,13 @@ class Client:
         log = "" if self.shared or self.paths.system else f" Its log is {self.paths.log}."
         return Response(connection, f"Try again.{log}")
 
+    async def hold_porter(self) -> None:
+        if self.porter and not self.porter.is_held() and self.is_running():
+            await asyncio.to_thread(self.porter.hold)
+
     async def async_open(self, name: str, /, **arguments: Any) -> Response:
+        if name in _WAKING:
+            await self.hold_porter()
         connection = self._connect() or await asyncio.to_thread(self._start_daemon)
         return self._send(connection, name, arguments)
 
@@ -212,6 +229,8 @@ class Client:
                     pass
 
     def open(self, name: str, /, **arguments: Any) -> Response:
+        if name in _WAKING and self.porter and not self.porter.is_held() and self.is_running():
+            self.porter.hold()
         return self._send(self._connect() or self._start_daemon(), name, arguments)
 
     def call(

@@ -30,6 +30,7 @@ def launch_request(
         "env": dict(env),
         "private": off_limits.private_folders(client.paths),
         "environments": off_limits.python_environments(),
+        "porter": client.porter.name if client.porter else "",
     }
 
 
@@ -109,6 +110,9 @@ class SpaceProvisioner(KernelProvisionerBase):
                     self._exit_code = news["exit"]
             if self._lease.ended:
                 await self._reattach()
+            else:  # this brings back a porter that was killed
+                with contextlib.suppress(SpaceKernelsError):
+                    await self._client.hold_porter()
         return self._exit_code
 
     async def _reattach(self) -> None:

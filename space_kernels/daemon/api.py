@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextlib
 import json
 import os
 import tempfile
@@ -20,9 +21,11 @@ from space_kernels.daemon.exchange import Exchange
 from space_kernels.daemon.host import Host
 from space_kernels.daemon.kernel import Kernel
 from space_kernels.daemon.lifecycle import Event
+from space_kernels.daemon.porters import Porters
 from space_kernels.daemon.sharing import Launch
 from space_kernels.errors import BadInput, NotFound, NotPermitted, SpaceKernelsError
 from space_kernels.images.library import Library
+from space_kernels.porter import protocol
 from space_kernels.revision import revision
 
 _Line = Annotated[str, Meta(pattern=r"\A[^\x00-\x1f\x7f\ud800-\udfff]{1,256}\Z")]
@@ -85,6 +88,22 @@ class Call(Exchange):
             watchers.remove(self._say)
 
         self._afterwards = watch
+
+    async def _call_porter(self, name: _Label, version: int) -> None:
+        """The connection then leaves HTTP, and is the caller's porter's."""
+        porters = self._service.workspaces
+        if version != protocol.VERSION or not isinstance(porters, Porters):
+            raise BadInput(
+                "This daemon does not understand that porter.",
+                "Install the same release of space-kernels as the daemon has.",
+            )
+
+        async def hand_over() -> None:
+            if not self._stream.closed():
+                with contextlib.closing(self.detach()) as stream:
+                    porters.add(name, stream.socket.dup())
+
+        self._afterwards = hand_over
 
     # Kernels, and their leases.
 

@@ -17,7 +17,7 @@ from space_kernels.daemon.archive import Archive
 from space_kernels.daemon.networks import Networks
 from space_kernels.daemon.sandbox import Sandbox
 from space_kernels.daemon.saving import Capture, Unpacked
-from space_kernels.daemon.sharing import Workspaces
+from space_kernels.daemon.sharing import Workspaces, unless_abandoned
 from space_kernels.daemon.startup import HOME, Startup, guest_key, passed_environment
 from space_kernels.daemon.stored import Moment, Record
 from space_kernels.daemon.templates import Template
@@ -115,7 +115,7 @@ class Body:
         env = {name: value for name, value in provided.items() if name not in blueprint.profile.env}
         env |= passed_environment(blueprint.profile, client_env)
         share = blueprint.share.root if blueprint.share and first else None
-        await self._startup(sandbox).claim(cwd, env, share)
+        await unless_abandoned(self._startup(sandbox).claim(cwd, env, share), sandbox.files)
         self.record.session = sandbox.session
         blueprint.kernel_info.update(sandbox.kernel_info)
 

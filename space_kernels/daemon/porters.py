@@ -15,8 +15,8 @@ from typing import TypeVar
 
 from space_kernels.config import Profile
 from space_kernels.daemon.connection import Connection
-from space_kernels.daemon.sharing import Files, Launch, share_of, take_calls
-from space_kernels.errors import BadInput, SpaceKernelsError
+from space_kernels.daemon.sharing import Files, Launch, no_answer, share_of, take_calls
+from space_kernels.errors import SpaceKernelsError
 from space_kernels.link.streams import LinkError, Stream
 from space_kernels.porter import protocol
 from space_kernels.porter.holding import place_of
@@ -31,7 +31,6 @@ BRIEF_SECONDS = 5.0  # all that a suspend or a resume waits for a porter
 MOST_PORTERS = 32
 _PAUSE_SECONDS = 0.5
 _LARGEST_ANSWER = 2**18
-_LONGEST_NAME = 512
 _LONGEST_MESSAGE = 2000
 _BROKEN = (OSError, LinkError, ValueError)  # which includes running out of time
 
@@ -78,21 +77,6 @@ class Channel:
 def _lies_within(path: str, folder: str) -> bool:
     plain = "\0" not in path and len(path) <= calls.MAX_PATH and ".." not in PurePath(path).parts
     return plain and PurePath(folder).is_absolute() and PurePath(path).is_relative_to(folder)
-
-
-def _no_answer() -> SpaceKernelsError:
-    return SpaceKernelsError(
-        "The process that serves your files to your kernels gave no usable answer.",
-        "Check that the folder's disk responds, then restart your Jupyter server.",
-    )
-
-
-def check_porter(name: str, version: int) -> None:
-    if version != protocol.VERSION or len(name) > _LONGEST_NAME:
-        raise BadInput(
-            "This daemon does not understand that porter.",
-            "Install the same release of space-kernels as the daemon has.",
-        )
 
 
 class Porters:
@@ -164,7 +148,7 @@ class Porters:
                 with contextlib.closing(await self._open(name, exactly=exactly)) as channel:
                     return await channel.ask(request, kind)
         except _BROKEN:
-            raise _no_answer() from None
+            raise no_answer() from None
 
     async def plan(self, profile: Profile, launch: Launch, private: Sequence[str]) -> Share | None:
         if profile.workspace == "none":
@@ -173,14 +157,14 @@ class Porters:
         request = Locate(launch.cwd, [*launch.private, *private], launch.environments, project)
         location = await self._ask(launch.porter, request, Location, exactly=True)
         if not _lies_within(launch.cwd, location.root):
-            raise _no_answer()
+            raise no_answer()
         check_mountable(PurePath(location.root))
         return share_of(profile, location, launch.porter)
 
     async def cwd(self, share: Share, wanted: str) -> str:
         folder = await self._ask(share.porter, Cwd(share, wanted), str, exactly=False)
         if not _lies_within(folder, share.root):
-            raise _no_answer()
+            raise no_answer()
         return folder
 
     async def open_folder(self, share: Share) -> Channel:

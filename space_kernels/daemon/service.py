@@ -18,6 +18,7 @@ from space_kernels.daemon.access import Caller, Limits
 from space_kernels.daemon.archive import Archive, resolve_snapshot
 from space_kernels.daemon.kernel import Kernel
 from space_kernels.daemon.lifecycle import Event
+from space_kernels.daemon.porters import Porters
 from space_kernels.daemon.sandbox import Sandbox
 from space_kernels.daemon.saving import Unpacked
 from space_kernels.daemon.sharing import Launch, LocalWorkspaces, Share, Workspaces
@@ -66,13 +67,6 @@ def _blueprint(
     )
 
 
-class _NoWorkspaces(LocalWorkspaces):
-    async def plan(self, profile: Profile, launch: Launch, private: object) -> Share | None:
-        if profile.workspace != "none":
-            raise SpaceKernelsError("This daemon shares no folders.", 'Set workspace = "none".')
-        return None
-
-
 class Service:
     def __init__(self, host: "Host", user: str | None) -> None:
         self.user, self._host = user, host
@@ -81,7 +75,7 @@ class Service:
         self.kernels: dict[str, Kernel] = {}
         self.archive = Archive(host.paths, self._snapshots_in_use, user)
         self.archive.quota = lambda: self._quota(host.config()).snapshots or 0
-        self.workspaces: Workspaces = LocalWorkspaces() if user is None else _NoWorkspaces()
+        self.workspaces: Workspaces = LocalWorkspaces() if user is None else Porters()
         self.watchers: list[Callable[..., object]] = []
         self._wanted: list[str] = []  # snapshots that a rollback or a fork is about to use
 

@@ -1,19 +1,21 @@
 """Gives a kernel its workspace, and serves the guest's calls on it."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from space_kernels.config import Profile
 from space_kernels.daemon.connection import Connection
+from space_kernels.errors import SpaceKernelsError
 from space_kernels.link.streams import Stream
 from space_kernels.shares import Location, locate
 from space_kernels.shares import Share as Share
 from space_kernels.workspace.server import WorkspaceServer
 
 _CALLS_AT_ONCE = 4
+_LOOK_AGAIN_SECONDS = 5
 _LARGEST_BACKLOG = 8 * 2**20
 
 
@@ -26,6 +28,13 @@ class Launch:
     private: list[str]
     environments: list[str]
     porter: str = ""
+
+
+def no_answer() -> SpaceKernelsError:
+    return SpaceKernelsError(
+        "The process that serves your files to your kernels gave no usable answer.",
+        "Check that the folder's disk responds, then restart your Jupyter server.",
+    )
 
 
 def share_of(profile: Profile, location: Location, porter: str = "") -> Share:
@@ -94,6 +103,18 @@ class FileService:
             self._closed = True
             self._thread.submit(self._server.close)
             self._thread.shutdown(wait=False)
+
+
+async def unless_abandoned(work: Coroutine[Any, Any, None], files: Files | None) -> None:
+    """For work that holds a kernel's turn, and that the guest cannot do without its files."""
+    task = asyncio.create_task(work)
+    try:
+        while not (await asyncio.wait([task], timeout=_LOOK_AGAIN_SECONDS))[0]:
+            if files and files.waiting:
+                raise no_answer()
+    finally:
+        task.cancel()
+    await task
 
 
 class Workspaces(Protocol):

@@ -11,11 +11,11 @@ import struct
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping
 
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.text import last_lines
 
-_IDENTITY = ("SPACE_KERNELS_SOCKET", "JUPYTERHUB_API_TOKEN", "HOME")
 _GREETING_SECONDS = 10
 _START_SECONDS = 120
 _held: dict[str, socket.socket] = {}
@@ -32,15 +32,6 @@ def _forget_in_child() -> None:
 os.register_at_fork(after_in_child=_forget_in_child)
 
 
-def porter_name() -> str:
-    """`place/digest`. A place has the same files at each login; a digest, the same rights too."""
-    rights = os.geteuid(), os.getegid(), sorted(os.getgroups())
-    view = os.readlink("/proc/self/ns/mnt"), sys.executable
-    facts = repr((rights, view, [os.environ.get(name) for name in _IDENTITY]))
-    place = os.environ.get("JUPYTERHUB_SERVER_NAME", "")
-    return f"{place}/{hashlib.sha256(ascii((place, facts)).encode()).hexdigest()[:32]}"
-
-
 def place_of(name: str) -> str:
     return name.rpartition("/")[0]
 
@@ -50,33 +41,67 @@ def is_ours(connection: socket.socket) -> bool:
     return bool(struct.unpack("iII", peer)[1] == os.geteuid())
 
 
-def is_held() -> bool:
-    """Never blocks. It also tells a porter that has lost its daemon to try again now."""
-    if not (connection := _held.get(porter_name())):
-        return False
-    try:
-        connection.send(b".", socket.MSG_NOSIGNAL)
-    except BlockingIOError:
-        pass
-    except OSError:
-        return False
-    return True
+class Holder:
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        """`variables` tell the porter which daemon to call, and as whom."""
+        self._variables = variables
+        place = os.environ.get("JUPYTERHUB_SERVER_NAME", "")
+        rights = os.geteuid(), os.getegid(), sorted(os.getgroups())
+        view = os.readlink("/proc/self/ns/mnt"), os.environ.get("HOME"), sys.executable
+        facts = ascii((place, rights, view, sorted(variables.items())))
+        self._digest = hashlib.sha256(facts.encode()).hexdigest()[:32]
+        # A place has the same files at each login. A digest has the same rights too.
+        self.name = f"{place}/{self._digest}"
 
+    def is_held(self) -> bool:
+        """Never blocks. It also tells a porter that has lost its daemon to try again now."""
+        if not (connection := _held.get(self.name)):
+            return False
+        try:
+            connection.send(b".", socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            pass
+        except OSError:
+            return False
+        return True
 
-def hold() -> None:
-    with _lock:
-        if is_held():
-            return
-        name = porter_name()
-        if old := _held.pop(name, None):
-            old.close()
-        # An abstract address needs no folder or lock, and goes with its process.
-        address = f"\0space-kernels-porter-{name.rpartition('/')[2]}"
-        # If a stranger or a hung porter has it, this client gets a porter at an address of its own.
-        connection = _join(address) or _start(address) or _join(address) or _start("")
-        if not connection:
-            raise _did_not_start("")
-        _held[name] = connection
+    def hold(self) -> None:
+        with _lock:
+            if self.is_held():
+                return
+            if old := _held.pop(self.name, None):
+                old.close()
+            # An abstract address needs no folder or lock, and goes with its process.
+            usual = f"\0space-kernels-porter-{self._digest}"
+            # If a stranger or a hung porter has it, this client gets a porter of its own.
+            connection = _join(usual) or self._start(usual) or _join(usual) or self._start("")
+            if not connection:
+                raise _did_not_start("")
+            _held[self.name] = connection
+
+    def _start(self, address: str) -> socket.socket | None:
+        with socket.socket(socket.AF_UNIX) as listener:
+            try:
+                listener.bind(address)
+            except OSError:
+                return None
+            listener.listen()
+            bound = listener.getsockname()
+            try:
+                subprocess.run(
+                    [sys.executable, "-P", "-m", "space_kernels.porter.main", self.name],
+                    env={**os.environ, **self._variables},
+                    cwd="/",
+                    stdin=listener.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.PIPE,  # the porter closes it once it runs
+                    start_new_session=True,
+                    timeout=_START_SECONDS,
+                    check=True,
+                )
+            except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
+                raise _did_not_start(last_lines(error.stderr or b"")) from None
+        return _join(bound)
 
 
 def _join(address: str | bytes) -> socket.socket | None:
@@ -89,30 +114,6 @@ def _join(address: str | bytes) -> socket.socket | None:
             return connection
     connection.close()
     return None
-
-
-def _start(address: str) -> socket.socket | None:
-    with socket.socket(socket.AF_UNIX) as listener:
-        try:
-            listener.bind(address)
-        except OSError:
-            return None
-        listener.listen()
-        bound = listener.getsockname()
-        try:
-            subprocess.run(
-                [sys.executable, "-P", "-m", "space_kernels.porter.main"],
-                cwd="/",
-                stdin=listener.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,  # the porter closes it once it runs
-                start_new_session=True,
-                timeout=_START_SECONDS,
-                check=True,
-            )
-        except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
-            raise _did_not_start(last_lines(error.stderr or b"")) from None
-    return _join(bound)
 
 
 def _did_not_start(output: str) -> SpaceKernelsError:

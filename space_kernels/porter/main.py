@@ -9,22 +9,26 @@ import threading
 import time
 from collections.abc import Callable
 
-from space_kernels.client import Client
-from space_kernels.errors import SpaceKernelsError
+from space_kernels.client import SOCKET_VARIABLE, Client
+from space_kernels.errors import NotPermitted, SpaceKernelsError
 from space_kernels.porter import channel, holding, protocol
 
-LINGER_SECONDS = 600.0
+_LINGER_SECONDS = 600.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
 
 
 class Porter:
     def __init__(
-        self, listener: socket.socket, enlist: Callable[[], socket.socket], linger: float
+        self,
+        listener: socket.socket,
+        enlist: Callable[[], socket.socket],
+        linger: Callable[[], float],
     ) -> None:
         self._listener, self._enlist, self._linger = listener, enlist, linger
         self._nudged = threading.Event()
         self._channels: set[socket.socket] = set()
         self._changed = os.eventfd(0, os.EFD_CLOEXEC)
+        self._last_used = time.monotonic()
 
     def run(self) -> None:
         threading.Thread(target=self._stay_connected, daemon=True).start()
@@ -32,7 +36,11 @@ class Porter:
         selector.register(self._listener, selectors.EVENT_READ)
         selector.register(self._changed, selectors.EVENT_READ)
         holders: dict[int, socket.socket] = {}
-        while events := selector.select(None if holders or self._channels else self._linger):
+        while True:
+            needed = bool(holders or self._channels)
+            left = None if needed else self._last_used + self._linger() - time.monotonic()
+            if not (events := selector.select(left)) and not self._channels:
+                return
             for key, _ in events:
                 if key.fd == self._changed:
                     os.eventfd_read(self._changed)
@@ -40,6 +48,7 @@ class Porter:
                     if not self._hear(holders[key.fd]):
                         selector.unregister(key.fd)
                         holders.pop(key.fd).close()
+                        self._last_used = time.monotonic()
                 elif holder := self._welcome():
                     holders[selector.register(holder, selectors.EVENT_READ).fd] = holder
 
@@ -63,12 +72,17 @@ class Porter:
     def _stay_connected(self) -> None:
         pause = _FIRST_PAUSE
         while True:
-            with contextlib.suppress(SpaceKernelsError, OSError), self._enlist() as daemon:
-                daemon.sendall(b".")
-                self._take_channels(daemon)
+            refused = False
+            try:
+                with self._enlist() as daemon:
+                    daemon.sendall(b".")
+                    self._take_channels(daemon)
                 pause = _FIRST_PAUSE
+            except (SpaceKernelsError, OSError) as error:
+                refused = isinstance(error, NotPermitted)  # the token went with its server
+            os.eventfd_write(self._changed, 1)
             time.sleep(_FIRST_PAUSE)
-            self._nudged.wait(pause)
+            self._nudged.wait(None if refused else pause)
             self._nudged.clear()
             pause = min(2 * pause, _LONGEST_PAUSE)
 
@@ -76,7 +90,6 @@ class Porter:
         while (message := socket.recv_fds(daemon, 1, 1))[0]:
             for fd in message[1]:
                 self._channels.add(opened := socket.socket(fileno=fd))
-                os.eventfd_write(self._changed, 1)
                 try:
                     threading.Thread(target=self._answer, args=[opened], daemon=True).start()
                 except RuntimeError:  # at the limit on processes; the daemon will ask again
@@ -90,22 +103,29 @@ class Porter:
 
     def _finish(self, opened: socket.socket) -> None:
         opened.close()
+        self._last_used = time.monotonic()
         self._channels.discard(opened)
         os.eventfd_write(self._changed, 1)
 
 
-def main() -> None:
-    client, name = Client(), holding.porter_name()
-    listener = socket.socket(fileno=sys.stdin.fileno())
+def main(name: str) -> None:
+    client, listener = Client(), socket.socket(fileno=sys.stdin.fileno())
     if os.fork():  # the client is left no child to reap
         os._exit(0)
     os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
 
     def enlist() -> socket.socket:
-        return client.take_over("porter", name=name, version=protocol.VERSION)
+        with contextlib.closing(client.open("porter", name=name, version=protocol.VERSION)) as call:
+            call.result()
+            return call.take_over()
 
-    Porter(listener, enlist, LINGER_SECONDS).run()
+    def linger() -> float:
+        """A daemon that only stops leaves its folder."""
+        folder = os.path.dirname(os.environ[SOCKET_VARIABLE])
+        return _LINGER_SECONDS if os.path.isdir(folder) else _LONGEST_PAUSE
+
+    Porter(listener, enlist, linger).run()
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

@@ -1,6 +1,7 @@
 """The daemon under test: the product's own, with calls that cause faults, and the process lane."""
 
 import errno
+import gc
 import itertools
 import os
 import signal
@@ -20,6 +21,7 @@ from space_kernels.daemon.sandbox import Sandbox
 from space_kernels.daemon.startup import Startup
 from space_kernels.daemon.templates import VmTemplates
 from space_kernels.images.library import GuestKernel
+from space_kernels.link.streams import Stream
 from space_kernels.paths import Paths
 from space_kernels.snapshots.catalog import Catalog
 from space_kernels.snapshots.store import Store
@@ -95,6 +97,16 @@ async def cut_link(self, kernel):
     sandbox.connection.cut()
 
 
+async def crash_agent(self, kernel):
+    """An order with no id. Nothing else can kill a guest's process 1."""
+    self._service.find(kernel).body.live.connection.send(Stream.AGENT, [b"{}"])
+
+
+async def count_objects(self):
+    gc.collect()
+    return len(gc.get_objects())
+
+
 async def full_next(self, kernel):
     self._service.find(kernel).body.sandbox.vm.start_new_chain()
 
@@ -125,7 +137,7 @@ def with_faults(function):
 
 
 if __name__ == "__main__":
-    for call in (cut_link, full_next, rename_cpu, fill_disk, die_at):
+    for call in (cut_link, crash_agent, count_objects, full_next, rename_cpu, fill_disk, die_at):
         setattr(api.Call, f"_call_{call.__name__}", call)
     for owner, name in STEPS:
         setattr(owner, name, with_faults(getattr(owner, name)))

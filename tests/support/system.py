@@ -80,6 +80,7 @@ class User(Client):
         }
         with mock.patch.dict(os.environ, self.variables):
             super().__init__()
+        self.porter = None  # it would have this process's uid
         self._kernels = host.users_kernels
 
     def _connect(self):
