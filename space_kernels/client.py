@@ -80,6 +80,17 @@ class Response:
             self._buffer += data
             self.ended = not data
 
+    def line(self) -> dict[str, Any] | None:
+        """Waits for the next line. None once the response has ended."""
+        while not (line := self.poll()) and not self.ended:
+            self._wait()
+        return line
+
+    def _wait(self) -> None:
+        waiter = select.poll()
+        waiter.register(self._connection, select.POLLIN)
+        waiter.poll()
+
     async def readable(self) -> None:
         # A duplicate, so that two tasks can wait at once and `close` cannot pull it from under us.
         with self._connection.dup() as watched:
@@ -102,10 +113,8 @@ class Response:
         return None
 
     def result(self, progress: Callable[[Any], None] = lambda text: None) -> Any:
-        waiter = select.poll()
-        waiter.register(self._connection, select.POLLIN)
         while not (outcome := self._outcome(progress)):
-            waiter.poll()
+            self._wait()
         return outcome["result"]
 
     async def async_result(self, progress: Callable[[Any], None] = lambda text: None) -> Any:

@@ -36,7 +36,7 @@ class System:
     socket: Path | None = None
     monitor: tuple[str, int] | None = None
     memory: int | None = None
-    first_uid: int = 200_000
+    first_uid: int = 1_900_000_000  # above all that systemd and /etc/subuid hand out
     host: str | None = None
     audit_log: Path | str | None = None
     quota: Quota = Quota()
@@ -85,7 +85,7 @@ def read_system(value: object, place: str, path: values.Reader) -> System:
         "socket": socket,
         "monitor": _address,
         "memory": values.size(least=256 * MIB),
-        "first_uid": values.whole_number(1000, 999_999_999),
+        "first_uid": values.whole_number(1000, 2_147_000_000),
         "host": values.text,
         "audit_log": lambda value, place: STDOUT if value == STDOUT else path(value, place),
         "quota": _quota,

@@ -87,7 +87,7 @@ def switch(value: object, place: str) -> bool:
 
 def whole_number(least: int, most: int) -> Reader:
     def read(value: object, place: str) -> int:
-        digits = re.fullmatch(r"([0-9]{1,9})(\.0)?", str(value).strip())
+        digits = re.fullmatch(r"([0-9]{1,10})(\.0)?", str(value).strip())
         if not digits or not least <= int(digits[1]) <= most:
             raise wrong(value, place, f"a whole number from {least} to {most}")
         return int(digits[1])

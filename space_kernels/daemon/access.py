@@ -82,7 +82,7 @@ def rule_from_caller(text: str) -> Rule:
         raise BadInput(error.cause, error.fix) from None
 
 
-def _within(rule: Rule, bounds: Iterable[str], site: Site) -> bool:
+def within(rule: Rule, bounds: Iterable[str], site: Site) -> bool:
     return may_add(rule, [read_rule(each, "A rule") for each in bounds], site)
 
 
@@ -95,7 +95,7 @@ def narrowed(profile: Profile, limits: Limits, site: Site) -> Profile:
 
     allow = [rule_from_caller(each) for each in limits.allow or ()]
     for rule in allow:
-        if not _within(rule, profile.allow, site):
+        if not within(rule, profile.allow, site):
             raise refusal(str(rule))
     workspace = limits.workspace or profile.workspace
     if _WORKSPACES.index(workspace) > _WORKSPACES.index(profile.workspace):
@@ -122,7 +122,7 @@ def obstacle_to_allowing(
     shared: bool,
 ) -> NotPermitted | None:
     """`ceiling` is what the kernel was narrowed to at its start."""
-    if ceiling is not None and not _within(rule, ceiling, site):
+    if ceiling is not None and not within(rule, ceiling, site):
         return NotPermitted(
             f"This kernel was started with limits that leave out {rule}.",
             "Start another kernel with wider limits.",
@@ -131,7 +131,7 @@ def obstacle_to_allowing(
     if may_allow is None and not shared:
         return None
     allowed = config.profiles[profile].allow if profile in config.profiles else ()
-    if _within(rule, (*allowed, *(may_allow or ())), site):
+    if within(rule, (*allowed, *(may_allow or ())), site):
         return None
     return NotPermitted(
         f"The profile {profile!r} does not let you allow {rule}.",

@@ -161,7 +161,10 @@ class Call(Exchange):
                 await self._service.release(kernel)
 
         kernel.on_exit, self._afterwards = report_exit, hold
+        kernel.client = self._caller.pid
         kernel.caretaker.attended()
+        if kernel.body.sandbox:
+            kernel.update_note()
         return _launched(kernel)
 
     async def _call_mark(
@@ -271,14 +274,11 @@ class Call(Exchange):
     async def _call_egress_decisions(self, kernel: str) -> list[dict[str, Any]]:
         found = self._service.find(kernel)
         decisions = found.body.uplink.decisions
-        allowable = {
-            remedy
-            for remedy in {each.remedy for each in decisions}
-            if remedy and self._service.could_allow(found, remedy)
-        }
+        remedies = {each.remedy for each in decisions}
+        standings = {remedy: self._service.standing_of(found, remedy) for remedy in remedies}
         return [
             {"time": each.time, "outcome": each.outcome, "what": each.what, "reason": each.reason}
-            | {"rule": each.remedy, "allowable": each.remedy in allowable}
+            | {"rule": each.remedy, **standings[each.remedy]}
             for each in decisions
         ]
 

@@ -12,19 +12,20 @@ from collections.abc import Awaitable, Callable, Mapping
 
 import msgspec
 
-from space_kernels.daemon import saving
+from space_kernels.daemon import adoption, saving
 from space_kernels.daemon.archive import Archive
 from space_kernels.daemon.networks import Networks
 from space_kernels.daemon.sandbox import Sandbox
 from space_kernels.daemon.saving import Capture, Unpacked
 from space_kernels.daemon.sharing import Workspaces, unless_abandoned
 from space_kernels.daemon.startup import HOME, Startup, guest_key, passed_environment
-from space_kernels.daemon.stored import Moment, Record
+from space_kernels.daemon.stored import Moment, Note, Record
 from space_kernels.daemon.templates import Template
 from space_kernels.daemon.uplink import Uplink
 from space_kernels.egress.decisions import OnBlocked
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.snapshots.store import Summary
+from space_kernels.vmm.base import Vmm
 
 NewSandbox = Callable[[], Awaitable[tuple[Sandbox, Template]]]
 _KILL_SECONDS = 60
@@ -46,10 +47,12 @@ class Body:
         self.uplink = Uplink(record, archive, networks, on_blocked)
         self.sandbox: Sandbox | None = None
         self.template: Template | None = None  # while the VM is the clone that it began as
+        self.program = ""  # that runs the VM
         self.on_record = record.snapshot is not None
         self.frozen_for = 0.0  # the last freeze, in seconds
         self._frozen_at: float | None = None
         self._captured: Capture | None = None
+        self._adopted_on: Vmm | None = None
 
     @property
     def live(self) -> Sandbox:
@@ -83,9 +86,23 @@ class Body:
             await self._serve_files(self.sandbox)
 
     async def adopt_clone(self, sandbox: Sandbox, template: Template) -> None:
-        self.sandbox, self.template = sandbox, template
+        self.sandbox, self.template, self.program = sandbox, template, str(template.vmm.program)
         await self._serve_files(sandbox)
         await self.uplink.switch_to(await self.uplink.prepare(sandbox))
+
+    async def take_over(self, note: Note) -> None:
+        """Carry on with the VM that the last daemon left running."""
+        paths, blueprint = self._archive.paths, self.record.blueprint
+        try:
+            vmm = await asyncio.to_thread(adoption.open_vmm, note)
+            self.sandbox = sandbox = await adoption.take_over(note, vmm, paths, self._networks)
+        except BaseException:
+            await asyncio.to_thread(adoption.clear, paths.vms / note.vm)
+            raise
+        self.program, self._adopted_on = note.program, vmm
+        sandbox.session, sandbox.key = self.record.session, guest_key(blueprint.kernel)
+        await self._serve_files(sandbox)
+        await self.uplink.switch_to(await self.uplink.prepare(sandbox, note.names))
 
     async def replace_process(self) -> bool:
         """False if the VM is past that, in which case it is gone."""
@@ -135,6 +152,10 @@ class Body:
             self._archive.pins.pin(template.folder, template.vmm)
             if not sandbox.parent and sandbox.vm.writes_diffs:
                 sandbox.parent = self._archive.base_of(template.folder)
+        elif vmm := self._adopted_on:
+            self.put_on_record()
+            templates = self._archive.paths.templates
+            self._archive.pins.pin(templates / self.record.blueprint.template, vmm)
 
     def put_on_record(self) -> None:
         self._archive.records.put(self.record)
@@ -182,6 +203,7 @@ class Body:
 
     async def discard(self) -> None:
         sandbox, self.sandbox, self.template, self._frozen_at = self.sandbox, None, None, None
+        self._adopted_on = None
         await self.uplink.switch_to(None)
         if sandbox:
             await sandbox.destroy()
@@ -218,7 +240,7 @@ class Body:
             await sandbox.destroy()
             raise
         await self.discard()
-        self.sandbox = sandbox
+        self.sandbox, self.program = sandbox, str(source.vmm.program)
         await self.uplink.switch_to(gateway)
         if source.moment.busy and not exact:
             sandbox.await_rewound_cell()

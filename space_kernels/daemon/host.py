@@ -5,10 +5,11 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from space_kernels import files
 from space_kernels.config import Config, Profile, load_config
+from space_kernels.daemon import adoption
 from space_kernels.daemon.access import Caller
 from space_kernels.daemon.callers import Callers
 from space_kernels.daemon.capacity import Budget
@@ -22,20 +23,21 @@ from space_kernels.errors import SpaceKernelsError
 from space_kernels.paths import Paths, private_folder
 from space_kernels.programs import Progress
 from space_kernels.snapshots.users import USERS, encode_user
-from space_kernels.vmm.process import end_recorded_process
 
 Templates = Callable[[Paths, Networks], TemplateSource]
 _NAME = "name.json"
+_ADOPTION_SECONDS = 5
 _SHARE_OF_RAM = 0.8
 log = logging.getLogger(__name__)
 
 
-def clear_vms(paths: Paths) -> None:
-    """Remove the VMs that a daemon left behind when it was killed."""
-    drafts = (*paths.templates.glob("draft-*"), *paths.pinned.glob("draft-*"))
+def clear_vms(paths: Paths, keep: Collection[str] = ()) -> None:
+    """Remove what an earlier daemon left of its VMs, and of things half made."""
+    pins = (paths.pinned, *(paths.data / USERS).glob("*/pinned"))
+    drafts = (draft for folder in (paths.templates, *pins) for draft in folder.glob("draft-*"))
     for folder in (*private_folder(paths.vms).iterdir(), *drafts):
-        end_recorded_process(folder)
-        shutil.rmtree(folder)
+        if folder.name not in keep:
+            adoption.clear(folder)
 
 
 class Host:
@@ -78,18 +80,27 @@ class Host:
                 return owners[resolve_id(kernel, owners)]
         return own
 
-    def recover(self) -> None:
-        """Take on the kernels of the last daemon."""
-        clear_vms(self.paths)
+    async def recover(self) -> None:
+        """Take on the kernels of the last daemon, and those of its VMs that still run."""
+        notes = adoption.read_notes(self.paths)
+        adoptions: dict[str, asyncio.Task[None]] = {}
+        clear_vms(self.paths, keep={note.vm for note in notes})
         names = (self.paths.state / USERS).glob(f"*/{_NAME}") if self.paths.system else ()
         for user in (None, *(json.loads(file.read_bytes()) for file in names)):
-            self._service_of(user).recover()
+            own = [note for note in notes if note.user == user]
+            adoptions |= self._service_of(user).recover(own)
+        for note in notes:
+            if note.vm not in adoptions:
+                adoption.clear(self.paths.vms / note.vm)
+                (self.paths.running / note.record.folder).unlink(missing_ok=True)
         kept = {kernel.record.folder for kernel in self.kernels()}
         for folder in self.paths.sockets.glob("*/"):
             # The folder may be one that the admin named, with other things in it.
             ours = not self.paths.system or (folder / "unanswered").exists()
             if ours and folder.name not in kept:
                 shutil.rmtree(folder)
+        if adoptions:  # a guest that does not answer must not keep all callers waiting
+            await asyncio.wait(adoptions.values(), timeout=_ADOPTION_SECONDS)
 
     async def pool(self, config: Config, profile: Profile, progress: Progress) -> Pool:
         template = await self.templates.get(config, profile, progress)
@@ -102,9 +113,9 @@ class Host:
         stale = [self.pools.pop(name) for name in self.pools.keys() - config.profiles.keys()]
         for each in filter(None, (old, *stale)):
             await each.close()
-        users = [each.template for each in self.pools.values()]
-        users += filter(None, (kernel.body.template for kernel in self.kernels()))
-        self.templates.sweep(config, {each.key for each in users})
+        in_use = {each.template.key for each in self.pools.values()}
+        in_use |= {kernel.record.blueprint.template for kernel in self.kernels() if kernel.resident}
+        self.templates.sweep(config, in_use)
         return pool
 
     async def warm(self) -> None:

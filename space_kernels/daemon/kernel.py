@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, Protocol
 
 from space_kernels.daemon import notices
+from space_kernels.daemon.adoption import NoteFile
 from space_kernels.daemon.archive import UNDO, Archive
 from space_kernels.daemon.body import Body, NewSandbox
 from space_kernels.daemon.caretaker import Caretaker
@@ -16,7 +17,7 @@ from space_kernels.daemon.lifecycle import Event, State, Step, plan
 from space_kernels.daemon.networks import Networks
 from space_kernels.daemon.saving import Unpacked
 from space_kernels.daemon.sharing import Launch, Workspaces
-from space_kernels.daemon.stored import Record
+from space_kernels.daemon.stored import Note, Record
 from space_kernels.egress.rules import Rule
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.link.streams import Stream
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 
 class Home(Protocol):
+    user: str | None
     archive: Archive
     networks: Networks
     workspaces: Workspaces
@@ -34,6 +36,9 @@ class Home(Protocol):
     async def admit(self, kernel: "Kernel") -> None: ...
 
     def announce(self, kernel: "Kernel", action: str) -> None: ...
+
+    async def clear_up_after(self, kernel: "Kernel") -> None:
+        """It has exited, with no client to restart it."""
 
 
 class Kernel:
@@ -47,12 +52,14 @@ class Kernel:
         self.run = 0  # counts the processes, so that news of an old one is not taken for the new
         self.exit_code: int | None = None
         self.on_exit: Callable[[int, int], None] | None = None  # set while a client has the lease
+        self.client: int | None = None  # that client's pid
         self.closing = False  # the daemon is closing, so nothing may wake it
         self.stopped = asyncio.Event()
         self.caretaker = Caretaker(self)
         self.is_starting = not record.snapshot
+        self._note = NoteFile(home.archive.paths, record)
         self._lock = asyncio.Lock()
-        self._launching = self._admitted = False
+        self._launching = self._admitted = self._stopping = False
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
@@ -94,15 +101,26 @@ class Kernel:
                 ) from error
             finally:
                 self._admitted = False
+                self.update_note()
+
+    def update_note(self) -> None:
+        sandbox, body = self.body.sandbox, self.body
+        if not sandbox or not sandbox.has_process or self.exit_code is not None or self._launching:
+            self._note.remove()
+            return
+        paused, vm = self.state is State.PAUSED, sandbox.vm.process.folder.name
+        user, names = self._home.user, body.uplink.names
+        self._note.write(Note(self.record, user, vm, body.program, paused, self.client, names))
 
     def _require_alive(self) -> None:
         if self.stopped.is_set() or self.exit_code is not None:
             raise SpaceKernelsError("The kernel has exited.", "Restart it, or start a new one.")
 
-    def in_background(self, work: Coroutine[Any, Any, None]) -> None:
+    def in_background(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        return task
 
     async def launch(self, launch: Launch, new_sandbox: NewSandbox) -> None:
         """Start the kernel, or restart it: a new process in the same VM, so the disk is kept."""
@@ -132,6 +150,7 @@ class Kernel:
         self.relay.forget_unanswered()
         self.front.forget_notices()
         self._launching = True
+        self._note.remove()
         try:
             replaced = await self.body.replace_process()
             if not replaced and self.record.snapshot:  # an older disk is better than none
@@ -250,6 +269,25 @@ class Kernel:
             self._serve_clients()
             self._started()
 
+    def adopt(self, note: Note) -> "asyncio.Task[None]":
+        self.state, self.asleep, self.is_starting = State.RUNNING, False, False
+        self._admitted, self.client = True, note.client
+        return self.in_background(self._adopt(note))
+
+    async def _adopt(self, note: Note) -> None:
+        async with self._turn():
+            try:
+                await self.body.take_over(note)
+                if note.paused:
+                    await self._apply(Event.PAUSE)
+                else:
+                    await self.relay.clients_reconnected()
+                    self._serve_clients()
+                    self.worked()
+            except (SpaceKernelsError, OSError, EOFError) as error:
+                log.warning("Kernel %s was not adopted: %s", self.id, error)
+                await self._lose_vm("Its daemon or its host stopped.")
+
     async def add_rule(self, rule: Rule, *, allow: bool) -> None:
         await self.body.uplink.require_network()
         self.body.uplink.add_rule(rule, allow=allow)  # at once, even during a snapshot
@@ -293,6 +331,7 @@ class Kernel:
 
     async def stop(self, *, keep: bool = False) -> None:
         """With `keep`, the next daemon carries on with it, and clients are told nothing."""
+        self._stopping = True
         if not keep:
             self._ended(-signal.SIGKILL, "The kernel was stopped.")
         if self._launching and self.body.sandbox:
@@ -300,6 +339,7 @@ class Kernel:
         async with self._lock:
             self.caretaker.rest()
             await self.body.discard()
+            self._note.remove()
             if not self.stopped.is_set():
                 self.relay.close(keep=keep)
                 self.stopped.set()
@@ -310,8 +350,11 @@ class Kernel:
             self.caretaker.rest()
             self.relay.detach()
             self.relay.fail_sent("KernelDied", reason)
+            self._note.remove()
             if self.on_exit:
                 self.on_exit(self.run, code)
+            elif not (self.is_starting or self._stopping):
+                self.in_background(self._home.clear_up_after(self))
 
     def fell_back(self, cause: str) -> None:
         """Tell the clients that all since the kernel's snapshot is undone."""
@@ -365,12 +408,23 @@ class Kernel:
             if not (self.body.sandbox and self.body.sandbox.failure is error):
                 return
             log.warning("Kernel %s lost its VM: %s", self.id, error)
-            if not self.record.snapshot:
-                self._ended(1, f"{error.cause} A restart gives a new VM with an empty disk.")
-                await self.body.discard()
-                self.state, self.asleep = State.RUNNING, False
-                return
-            await self._drop_to_snapshot()
-            self.fell_back(error.cause.rstrip("."))
+            await self._lose_vm(error.cause)
+
+    async def _lose_vm(self, cause: str) -> None:
+        self._note.remove()
+        if not self.record.snapshot:
+            self._ended(1, f"{cause} A restart gives a new VM with an empty disk.")
+            await self.body.discard()
+            self.state, self.asleep = State.RUNNING, False
+            return
+        await self._drop_to_snapshot()
+        self.fell_back(cause.rstrip("."))
         if self.relay.has_held:
             self.wanted()
+
+    async def return_to_snapshot(self) -> None:
+        """After a crash that no client is there to see."""
+        async with self._lock:
+            if self.exit_code is not None and not (self.on_exit or self._stopping):
+                code, self.exit_code = self.exit_code, None
+                await self._lose_vm(f"It exited with status {code}.")

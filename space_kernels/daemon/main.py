@@ -58,7 +58,7 @@ async def _serve(
     paths: Paths, templates: Templates, idle_seconds: float | None, ready: Callable[[], None]
 ) -> None:
     host = Host(paths, templates)
-    host.recover()
+    await host.recover()
     activity = Activity(idle_seconds, lambda: any(host.kernels()))
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, activity.finished.set)
@@ -70,6 +70,7 @@ async def _serve(
         ready()
         await activity.finished.wait()
     await host.close()
+    clear_vms(paths)  # not after a crash, since the next daemon adopts them
 
 
 def _as_a_system_service(paths: Paths) -> Paths:
@@ -111,12 +112,9 @@ def run_daemon(
             ) from None
         private_folder(paths.api_socket.parent)
         idle_seconds = _IDLE_SECONDS if on_demand else None
-        try:
-            asyncio.run(_serve(paths, templates, idle_seconds, ready))
-        finally:
-            clear_vms(paths)
-            with contextlib.suppress(OSError):
-                paths.api_socket.parent.rmdir()
+        asyncio.run(_serve(paths, templates, idle_seconds, ready))
+        with contextlib.suppress(OSError):
+            paths.api_socket.parent.rmdir()
 
 
 def _close_stdout() -> None:

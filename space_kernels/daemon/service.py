@@ -7,13 +7,13 @@ import logging
 import secrets
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from space_kernels import off_limits
 from space_kernels.config import Config, Profile
 from space_kernels.config_system import Quota
-from space_kernels.daemon import access, capacity
+from space_kernels.daemon import access, adoption, capacity
 from space_kernels.daemon.access import Caller, Limits
 from space_kernels.daemon.archive import Archive, resolve_snapshot
 from space_kernels.daemon.kernel import Kernel
@@ -22,7 +22,7 @@ from space_kernels.daemon.porters import Porters
 from space_kernels.daemon.sandbox import Sandbox
 from space_kernels.daemon.saving import Unpacked
 from space_kernels.daemon.sharing import Launch, LocalWorkspaces, Share, Workspaces
-from space_kernels.daemon.stored import Blueprint, Record
+from space_kernels.daemon.stored import Blueprint, Note, Record
 from space_kernels.daemon.templates import Template
 from space_kernels.egress.dialer import site_of
 from space_kernels.egress.rules import Rule
@@ -92,9 +92,18 @@ class Service:
         parents = [sandbox.parent for body in bodies if (sandbox := body.sandbox)]
         return [*self._wanted, *parents, *(body.record.snapshot for body in bodies)]
 
-    def recover(self) -> None:
-        for record in self.archive.records.all():
-            if record.ended:
+    def recover(self, notes: Iterable[Note]) -> dict[str, "asyncio.Task[None]"]:
+        """Take on the kernels of the last daemon. Gives the adoption of each VM, by its folder."""
+        records = {record.id: record for record in self.archive.records.all()}
+        adoptions = {}
+        for note in notes:
+            if record := adoption.record_to_adopt(note, records.get(note.record.id)):
+                kernel = self.kernels[record.id] = Kernel(record, self)
+                kernel.body.on_record |= record.id in records
+                adoptions[note.vm] = kernel.adopt(note)
+                kernel.in_background(self._await_client(kernel, adoptions[note.vm]))
+        for record in records.values():
+            if record.ended or record.id in self.kernels:
                 continue
             if not record.snapshot:
                 self.archive.end(record)
@@ -103,6 +112,28 @@ class Service:
             if not record.exact:
                 kernel.fell_back("Its daemon or its host stopped")
         self.archive.tidy_soon()
+        return adoptions
+
+    async def _await_client(self, kernel: Kernel, adopted: Awaitable[None]) -> None:
+        """A client takes its lease again only when it next polls, so its process stands in."""
+        await adopted
+        if kernel.client == 0 and not kernel.record.lasting:
+            return
+        if kernel.client:
+            ends = (adoption.wait_for_exit(kernel.client), kernel.stopped.wait())
+            _, waiting = await asyncio.wait(
+                map(asyncio.create_task, ends), return_when=asyncio.FIRST_COMPLETED
+            )
+            for each in waiting:
+                each.cancel()
+        if not kernel.on_exit:
+            await self.release(kernel)
+
+    async def clear_up_after(self, kernel: Kernel) -> None:
+        if kernel.exit_code and kernel.record.snapshot:
+            await kernel.return_to_snapshot()
+        elif not kernel.on_exit:
+            await self.stop(kernel)
 
     def find(self, prefix: str) -> Kernel:
         return self.kernels.get(prefix) or self.kernels[resolve_id(prefix, self.kernels)]
@@ -232,7 +263,7 @@ class Service:
 
     async def release(self, kernel: Kernel) -> None:
         """The kernel's client has gone."""
-        kernel.on_exit = None
+        kernel.on_exit = kernel.client = None
         if kernel.record.lasting and kernel.record.snapshot and kernel.asleep:
             kernel.exit_code = None  # a shutdown or a restart was cut short
         if self._host.closing:
@@ -253,11 +284,17 @@ class Service:
             shared=self.user is not None,
         )
 
-    def could_allow(self, kernel: Kernel, rule: str) -> bool:
+    def standing_of(self, kernel: Kernel, remedy: str | None) -> dict[str, bool]:
+        """Whether a rule that would lift a refusal may be added, and whether it holds already."""
         try:
-            return not self._obstacle_to_allowing(kernel, access.rule_from_caller(rule))
+            rule = access.rule_from_caller(remedy or "")
         except BadInput:
-            return False
+            return {"allowable": False, "allowed_now": False}
+        site = site_of(self._host.config().network)
+        return {
+            "allowable": not self._obstacle_to_allowing(kernel, rule),
+            "allowed_now": access.within(rule, kernel.record.blueprint.profile.allow, site),
+        }
 
     async def add_rule(self, kernel: Kernel, text: str, *, allow: bool) -> None:
         rule, profile = access.rule_from_caller(text), kernel.record.blueprint.profile

@@ -67,7 +67,19 @@ class Record(msgspec.Struct):
     owner: int | None = None  # the uid that may connect, on a system daemon
 
 
-def encode(value: Moment | Record) -> bytes:
+class Note(msgspec.Struct, frozen=True):
+    """A kernel that has a VM."""
+
+    record: Record
+    user: str | None
+    vm: str  # the name of its folder
+    program: str  # of its VMM
+    paused: bool
+    client: int | None  # the pid that holds its lease, or 0 if that is out of sight
+    names: bytes
+
+
+def encode(value: Moment | Record | Note) -> bytes:
     return msgspec.msgpack.encode((FORMAT, value))
 
 

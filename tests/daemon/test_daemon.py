@@ -45,11 +45,13 @@ def test_a_home_too_long_for_a_socket_address_works(idle_host):
     assert not Paths.under(idle_host.home / ("long" * 30)).sockets.exists()
 
 
-def test_a_new_daemon_clears_what_a_killed_one_left():
+def test_a_new_daemon_clears_a_vm_that_it_has_no_note_of():
     with running_host("process") as host, contextlib.closing(Notebook("small")) as notebook:
         vm = host.describe(notebook.id)["pid"]
         os.kill(host.daemon.pid, signal.SIGKILL)
         host.daemon.wait()
+        (note,) = host.paths.running.iterdir()
+        note.write_bytes(b"damaged")
         assert psutil.pid_exists(vm)
 
         host.start_daemon()

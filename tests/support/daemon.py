@@ -12,7 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from space_kernels.config import Profile
-from space_kernels.daemon import api
+from space_kernels.daemon import adoption, api
 from space_kernels.daemon.caretaker import Caretaker
 from space_kernels.daemon.main import run_daemon
 from space_kernels.daemon.networks import Networks
@@ -42,15 +42,26 @@ class PlainVm:
     def close(self):
         pass
 
+    async def is_paused(self):
+        return False
+
     async def dial(self):
         return await connect(self.process.folder / LINK_SOCKET)
+
+
+class PlainVmm:
+    name, program = "process", ""
+    fingerprint = property(lambda self: {})
+
+    async def adopt(self, process, shape):
+        return PlainVm(process)
 
 
 @dataclass
 class PlainTemplate:
     paths: Paths
     profile: Profile
-    vmm = SimpleNamespace(name="process", fingerprint={})
+    vmm = PlainVmm()
     warning = None
     network = False
     kernel = GuestKernel(
@@ -143,6 +154,7 @@ if __name__ == "__main__":
         setattr(owner, name, with_faults(getattr(owner, name)))
     if sys.argv[1] == "process":  # it has no snapshots, so a kernel that is left just runs on
         Caretaker._do = lambda self, event: None
+        adoption.open_vmm = lambda note: PlainVmm()
     paths = Paths.from_environment()
     templates = PlainTemplates if sys.argv[1] == "process" else VmTemplates
     run_daemon(paths, templates, ready=lambda: print("ready", flush=True))
