@@ -1,0 +1,1 @@
+"""The Python interface, for agents and scripts. `space_kernels` exports its public names."""
