@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import nbformat
-from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
-from jupyter_client.manager import AsyncKernelManager
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
 
-from space_kernels import files, kernelspecs
+from space_kernels import files
 from space_kernels.cli.terminal import say
-from space_kernels.config import Profile, load_config
+from space_kernels.client import Client
+from space_kernels.config import load_config
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.paths import Paths
+from space_kernels.sdk.managers import KernelManager
+from space_kernels.sdk.results import output_text
 
 
 def read_notebook(path: Path) -> Any:
@@ -39,24 +39,6 @@ def read_notebook(path: Path) -> Any:
     return notebook
 
 
-def output_text(output: dict[str, Any]) -> str:
-    if output["output_type"] == "stream":
-        return str(output["text"])
-    if output["output_type"] == "error":
-        return "\n".join(map(str, output["traceback"])) + "\n"
-    data = output["data"]
-    return f"{data.get('text/plain', list(data))}\n"
-
-
-class _OnlyProfile(KernelSpecManager):
-    """Answers to any name with the profile's spec, so nothing installed can take its place."""
-
-    spec: KernelSpec
-
-    def get_kernel_spec(self, kernel_name: str) -> KernelSpec:
-        return self.spec
-
-
 class _PrintingClient(NotebookClient):
     def output(self, outs: Any, msg: Any, display_id: str | None, cell_index: int) -> Any:
         if output := super().output(outs, msg, display_id, cell_index):
@@ -64,21 +46,18 @@ class _PrintingClient(NotebookClient):
         return output
 
 
-def _manager(profile: Profile) -> AsyncKernelManager:
-    specs = _OnlyProfile()
-    specs.spec = KernelSpec(**kernelspecs.kernelspec(profile, "", emulated=False))
+def _manager(profile: str) -> KernelManager:
     log = logging.getLogger("space_kernels.run")
     handler = logging.StreamHandler()
     handler.addFilter(lambda record: not record.exc_info)  # the error is shown once, at the end
     log.addHandler(handler)
     log.setLevel(logging.INFO)
-    return AsyncKernelManager(
-        kernel_spec_manager=specs, kernel_name=f"space-{profile.name}", log=log
-    )
+    return KernelManager(profile, log=log)
 
 
-def run_notebook(path: Path, profile_name: str, output: Path | None) -> None:
-    profile = load_config(Paths.from_environment().config_file).profile(profile_name)
+def run_notebook(path: Path, profile: str, output: Path | None) -> None:
+    if not (daemon := Client()).shared:  # a bad config or name is then refused with no daemon
+        load_config(daemon.paths.config_file).profile(profile)
     notebook = read_notebook(path)
     if output and (output.is_dir() or not os.access(output.absolute().parent, os.W_OK)):
         raise SpaceKernelsError(

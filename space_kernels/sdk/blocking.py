@@ -1,0 +1,112 @@
+"""The blocking twin of the asynchronous interface. Each call runs on an event loop of its own."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Concatenate, ParamSpec, Self, TypeVar
+
+from space_kernels.sdk.kernel import AsyncKernel, Snapshot, async_attach, async_start
+from space_kernels.sdk.managers import BorrowingManager
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _loop_is_running() -> bool:
+    try:
+        return bool(asyncio.get_running_loop())
+    except RuntimeError:
+        return False
+
+
+def _wait_for(work: Awaitable[T]) -> T:
+    """Ctrl-C cancels the work, and lets it tidy up."""
+    loop = asyncio.new_event_loop()
+    task = asyncio.ensure_future(work, loop=loop)
+
+    async def awaited() -> T:
+        return await task
+
+    def run() -> T:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            return runner.run(awaited())
+
+    if not _loop_is_running():
+        return run()
+    with ThreadPoolExecutor(1, "space-kernels") as thread:  # a thread can run only one loop
+        try:
+            return thread.submit(run).result()
+        except BaseException:
+            with contextlib.suppress(RuntimeError):  # the loop has ended by itself
+                loop.call_soon_threadsafe(task.cancel)
+            raise
+
+
+def _method(
+    method: Callable[Concatenate[AsyncKernel, P], Awaitable[T]],
+) -> Callable[Concatenate["Kernel", P], T]:
+    @functools.wraps(method)
+    def blocking(self: "Kernel", /, *arguments: P.args, **options: P.kwargs) -> T:
+        return _wait_for(method(self._twin, *arguments, **options))
+
+    return blocking
+
+
+class Kernel:
+    """Made by `start`, `attach` and `fork`."""
+
+    def __init__(self, twin: AsyncKernel) -> None:
+        self._twin = twin
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.id}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        self.close()
+
+    @property
+    def id(self) -> str:
+        """What `attach` and the command line know the kernel by."""
+        return self._twin.id
+
+    run = _method(AsyncKernel.run)
+    interrupt = _method(AsyncKernel.interrupt)
+    state = _method(AsyncKernel.state)
+    pause = _method(AsyncKernel.pause)
+    suspend = _method(AsyncKernel.suspend)
+    resume = _method(AsyncKernel.resume)
+    checkpoint = _method(AsyncKernel.checkpoint)
+    snapshots = _method(AsyncKernel.snapshots)
+    rollback = _method(AsyncKernel.rollback)
+    detach = _method(AsyncKernel.detach)
+    close = _method(AsyncKernel.close)
+    stop = _method(AsyncKernel.stop)
+
+    def fork(
+        self, count: int = 1, *, snapshot: Snapshot | str | None = None, lasting: bool = False
+    ) -> "list[Kernel]":
+        """Independent copies, as of now or of `snapshot`. They share this kernel's workspace."""
+        twins = _wait_for(self._twin.fork(count, snapshot=snapshot, lasting=lasting))
+        return [Kernel(twin) for twin in twins]
+
+    def manager(self) -> BorrowingManager:
+        """A kernel manager for nbclient's `km`. The kernel and its state outlast the notebook."""
+        return self._twin.manager()
+
+
+def _opener(function: Callable[P, Awaitable[AsyncKernel]]) -> Callable[P, Kernel]:
+    @functools.wraps(function, assigned=["__doc__"])
+    def blocking(*arguments: P.args, **options: P.kwargs) -> Kernel:
+        return Kernel(_wait_for(function(*arguments, **options)))
+
+    blocking.__name__ = blocking.__qualname__ = function.__name__.removeprefix("async_")
+    return blocking
+
+
+start = _opener(async_start)
+attach = _opener(async_attach)

@@ -1,0 +1,276 @@
+"""A handle on one kernel. It belongs to no event loop or thread, so any may use it."""
+
+import asyncio
+import contextlib
+import functools
+import math
+import os
+import secrets
+import threading
+import uuid
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Literal, ParamSpec, Self
+
+from space_kernels.client import Client
+from space_kernels.errors import BadInput, SpaceKernelsError
+from space_kernels.provisioner import launch_request
+from space_kernels.sdk.execution import Execution, OnOutput
+from space_kernels.sdk.limits import Workspace, limits
+from space_kernels.sdk.managers import BorrowingManager
+from space_kernels.sdk.remote import Remote, log
+from space_kernels.sdk.results import Result
+
+P = ParamSpec("P")
+State = Literal["running", "paused", "suspended"]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """`size` is the bytes that it added to the store."""
+
+    id: str
+    name: str | None
+    created: datetime
+    size: int
+
+
+def _snapshot(summary: dict[str, Any]) -> Snapshot:
+    created = datetime.fromtimestamp(summary["created"], UTC)
+    return Snapshot(summary["id"], summary["name"], created, summary["stored"])
+
+
+def _reference(snapshot: Snapshot | str | None) -> str | None:
+    return snapshot.id if isinstance(snapshot, Snapshot) else snapshot
+
+
+def _bound(name: str, value: float | None) -> float:
+    if value is not None and not (isinstance(value, int | float) and value >= 0):
+        raise BadInput(f"`{name}` cannot be {value!r}.", "Give a number from 0 up, or None.")
+    return math.inf if value is None else value
+
+
+class AsyncKernel:
+    """Made by `async_start`, `async_attach` and `fork`."""
+
+    def __init__(self, remote: Remote, *, ends_with_us: bool) -> None:
+        self._unchecked, self._ends_with_us, self._closed = remote, ends_with_us, False
+        self._last_turn: Future[None] | None = None
+        self._turns = threading.Lock()
+
+    def __repr__(self) -> str:
+        return f"<AsyncKernel {self.id}>"
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *raised: object) -> None:
+        await self.close()
+
+    @property
+    def id(self) -> str:
+        """What `attach` and the command line know the kernel by."""
+        return self._unchecked.id
+
+    @property
+    def _remote(self) -> Remote:
+        if self._closed:
+            raise SpaceKernelsError(
+                f"This handle on kernel {self.id} is closed.",
+                "Start another kernel, or attach to this one if it lasts.",
+            )
+        return self._unchecked
+
+    @contextlib.asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """Keeps cells in the order of their calls, across threads and event loops."""
+        mine = Future[None]()
+        mine.set_running_or_notify_cancel()  # so that a waiter's cancellation does not spread
+        with self._turns:
+            before, self._last_turn = self._last_turn, mine
+        try:
+            if before and not before.done():
+                await asyncio.wrap_future(before)
+            yield
+        finally:
+            if before:
+                before.add_done_callback(lambda _: mine.set_result(None))
+            else:
+                mine.set_result(None)
+
+    async def run(
+        self,
+        code: str,
+        *,
+        timeout: float | None = None,
+        on_output: OnOutput | None = None,
+        max_output: int | None = 10_000_000,
+    ) -> Result:
+        """Run a cell, and wake the kernel for it if need be. Its failure is in `Result.error`.
+
+        After `timeout` seconds the cell is interrupted, and the kernel keeps its state.
+        `on_output` is given each output as it comes. The result keeps `max_output` characters.
+        """
+        if not isinstance(code, str):
+            raise BadInput(f"A cell cannot be {type(code).__name__}.", "Give its code as a str.")
+        seconds, cap = _bound("timeout", timeout), _bound("max_output", max_output)
+        async with self._turn():
+            return await Execution(self._remote, seconds, cap, on_output).run(code)
+
+    async def interrupt(self) -> None:
+        """Interrupt the cell that is running, if one is."""
+        await self._remote.interrupt()
+
+    async def state(self) -> State:
+        state: State = (await self._remote.call("describe"))["state"]
+        return state
+
+    async def pause(self) -> None:
+        """Freeze the VM, which keeps its memory."""
+        await self._remote.call("pause")
+
+    async def suspend(self) -> None:
+        """Store the VM, and free its memory."""
+        await self._remote.call("suspend")
+
+    async def resume(self) -> None:
+        await self._remote.call("resume")
+
+    async def checkpoint(self, name: str | None = None) -> Snapshot:
+        """Take a snapshot. One with a name is not thinned out, and outlives the kernel."""
+        return _snapshot(await self._remote.call("checkpoint", name=name))
+
+    async def snapshots(self) -> list[Snapshot]:
+        """Oldest first."""
+        found = map(_snapshot, await self._remote.call("snapshots"))
+        return sorted(found, key=lambda snapshot: snapshot.created)
+
+    async def rollback(self, snapshot: Snapshot | str) -> str:
+        """Return to a snapshot, or its id or name. The id that this returns undoes it."""
+        return str(await self._remote.call("rollback", snapshot=_reference(snapshot)))
+
+    async def fork(
+        self, count: int = 1, *, snapshot: Snapshot | str | None = None, lasting: bool = False
+    ) -> "list[AsyncKernel]":
+        """Independent copies, as of now or of `snapshot`. They share this kernel's workspace."""
+        client = self._remote.client
+        call = self._remote.call("fork", snapshot=_reference(snapshot), count=count)
+        forking, forks = asyncio.ensure_future(call), []
+        try:
+            # The daemon carries on if we are cancelled, and nobody else would end what it makes.
+            forks = [Remote(client, each) for each in await asyncio.shield(forking)]
+            for fork in forks:
+                await fork.take_lease("attach")
+                await fork.call("mark", lasting=lasting)
+        except BaseException:
+            with contextlib.suppress(SpaceKernelsError):
+                for fork in forks or [Remote(client, each) for each in await forking]:
+                    await fork.stop()
+            raise
+        return [AsyncKernel(fork, ends_with_us=not lasting) for fork in forks]
+
+    def manager(self) -> BorrowingManager:
+        """A kernel manager for nbclient's `km`. The kernel and its state outlast the notebook."""
+        return BorrowingManager(self._remote)
+
+    async def detach(self) -> str:
+        """Close this handle, and let the kernel outlast it. Returns the id to attach by."""
+        if self._ends_with_us:
+            await self._remote.call("mark", lasting=True)
+            self._ends_with_us = False
+        await self.close()
+        return self.id
+
+    async def close(self) -> None:
+        """End the kernel, unless it is lasting or this handle only attached to it."""
+        if self._ends_with_us:
+            await self.stop()
+        self._closed = True
+        self._unchecked.drop_lease()
+
+    async def stop(self) -> None:
+        """End the kernel, whoever started it."""
+        self._closed, self._ends_with_us = True, False
+        await self._unchecked.stop()
+
+
+class Opening(Coroutine[Any, Any, AsyncKernel]):
+    """A coroutine that gives an `AsyncKernel`, and also serves `async with`."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, AsyncKernel]) -> None:
+        self._coroutine = coroutine
+
+    def __await__(self) -> Generator[Any, None, AsyncKernel]:
+        return self._coroutine.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._coroutine.send(value)
+
+    def throw(self, *raised: Any) -> Any:
+        return self._coroutine.throw(*raised)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    async def __aenter__(self) -> AsyncKernel:
+        self._kernel = await self._coroutine
+        return self._kernel
+
+    async def __aexit__(self, *raised: object) -> None:
+        await self._kernel.close()
+
+
+def _opening(function: Callable[P, Coroutine[Any, Any, AsyncKernel]]) -> Callable[P, Opening]:
+    @functools.wraps(function)
+    def opening(*arguments: P.args, **options: P.kwargs) -> Opening:
+        return Opening(function(*arguments, **options))
+
+    return opening
+
+
+@functools.cache
+def _warn_once(text: str) -> None:
+    log.warning("%s", text)
+
+
+@_opening
+async def async_start(
+    profile: str = "python",
+    *,
+    cwd: str | os.PathLike[str] | None = None,
+    allow: Sequence[str] | None = None,
+    deny: Sequence[str] = (),
+    workspace: Workspace | None = None,
+    package_index: bool = False,
+    lasting: bool = False,
+) -> AsyncKernel:
+    """Start a kernel in a microVM, with `cwd` or else the current folder as its workspace.
+
+    `allow`, `deny` and `workspace` can only narrow the profile. `allow` replaces all that it
+    allows, its package index too unless `package_index` is set. A kernel that is not `lasting`
+    ends with its handle or this process.
+    """
+    narrowed = limits(allow, deny, workspace, package_index)
+    remote = Remote(Client(), str(uuid.uuid4()))
+    launched = await remote.take_lease(
+        "start",
+        key=secrets.token_hex(16),
+        profile=profile,
+        launch=launch_request(remote.client, cwd, os.environ),
+        lasting=lasting,
+        limits=narrowed,
+    )
+    if launched["warning"]:
+        _warn_once(launched["warning"])
+    return AsyncKernel(remote, ends_with_us=not lasting)
+
+
+@_opening
+async def async_attach(kernel_id: str) -> AsyncKernel:
+    """A handle on a kernel that exists, by its id or a prefix. Closing it leaves the kernel be."""
+    client = Client()
+    remote = Remote(client, (await client.async_call("describe", kernel=kernel_id))["id"])
+    remote.connection = await remote.call("connection")
+    return AsyncKernel(remote, ends_with_us=False)
