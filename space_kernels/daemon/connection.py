@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from space_kernels.daemon.marks import AdoptedEndpoint, Marks
@@ -10,6 +11,8 @@ from space_kernels.link.streams import LinkError, Sender, Stream
 
 Dial = Callable[[], Awaitable[socket.socket]]
 _FIRST_PATIENCE, _MOST_PATIENCE = 1.0, 8.0
+_LARGE_MESSAGE = 16 * 2**20
+_COSTLY_READ_SECONDS = 0.01
 
 
 class Connection:
@@ -28,6 +31,8 @@ class Connection:
         self._cut_mid_frame = isinstance(endpoint, AdoptedEndpoint)
         self._changed = asyncio.Event()
         self._keeper: asyncio.Task[None] | None = None
+        self._rest: asyncio.TimerHandle | None = None
+        self._large_on: Stream | None = None
 
     def open(self, dial: Dial) -> None:
         self._keeper = self._keeper or asyncio.create_task(self._keep_connected(dial))
@@ -40,6 +45,8 @@ class Connection:
         self.cut()
 
     def cut(self) -> None:
+        if self._rest:
+            self._rest.cancel()
         if self._socket:
             self._loop.remove_reader(self._socket)
             self._loop.remove_writer(self._socket)
@@ -77,7 +84,7 @@ class Connection:
 
     def _read(self) -> None:
         assert self._socket
-        was_connected = self.endpoint.connected
+        was_connected, began = self.endpoint.connected, time.thread_time()
         try:
             if not (data := self._socket.recv(2**18)):
                 raise ConnectionResetError
@@ -90,6 +97,11 @@ class Connection:
         except LinkError as error:
             self._on_fault(error)
             return
+        if (cost := time.thread_time() - began) > _COSTLY_READ_SECONDS:  # a flood of tiny frames
+            self._loop.remove_reader(self._socket)
+            self._rest = self._loop.call_later(
+                4 * cost, self._loop.add_reader, self._socket, self._read
+            )
         if self.endpoint.connected and not was_connected:
             self._changed.set()
         self._on_data()
@@ -103,6 +115,10 @@ class Connection:
 
     def receive(self, stream: Stream) -> list[bytes] | None:
         receiver = self.endpoint.receivers[stream]
+        if len(receiver.inbox) > _LARGE_MESSAGE:  # one at a time: the others get no more window
+            if self._large_on not in (None, stream):
+                return None
+            self._large_on = stream
         acknowledged = receiver.acknowledged
         try:
             is_call = stream is Stream.FILES
@@ -110,6 +126,9 @@ class Connection:
         except LinkError as error:
             self._on_fault(error)
             return None
+        if parts is not None and self._large_on is stream:
+            self._large_on = None
+            self._loop.call_soon(self._on_data)
         if receiver.acknowledged != acknowledged:
             self.flush()
         return parts

@@ -5,7 +5,7 @@ import itertools
 import json
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -17,6 +17,7 @@ from space_kernels.errors import SpaceKernelsError
 from space_kernels.link.endpoint import HostEndpoint
 from space_kernels.link.jupyter import Message, compose, json_object
 from space_kernels.link.streams import Stream
+from space_kernels.relay.relay import TURN_SECONDS
 from space_kernels.relay.signing import signed
 from space_kernels.text import last_lines, printable
 from space_kernels.vmm.base import Vm
@@ -69,6 +70,7 @@ class Sandbox:
         self._replies: dict[str, Message | None] = {}
         self._idle: set[str] = set()
         self._changed = asyncio.Event()
+        self._next_turn: asyncio.Handle | None = None
         link = link or HostEndpoint()
         self._marks = Marks(vm.process.folder, link)
         self.connection = Connection(link, self._marks, self._on_data, self._broke_protocol)
@@ -206,8 +208,25 @@ class Sandbox:
     def send(self, stream: Stream, message: Message) -> None:
         self.connection.send(stream, signed(self.key, message))
 
-    def receive(self, stream: Stream) -> Message | None:
+    def _arrivals(self, stream: Stream) -> Iterator[list[bytes]]:
+        """As many as fit in a turn, so that a flood cannot starve other kernels."""
+        deadline = time.monotonic() + TURN_SECONDS
         while not self.failure and (parts := self.connection.receive(stream)) is not None:
+            yield parts
+            if time.monotonic() > deadline:
+                loop = asyncio.get_running_loop()
+                self._next_turn = self._next_turn or loop.call_soon(self._take_turn)
+                return
+
+    def _take_turn(self) -> None:
+        self._next_turn = None
+        self._on_data()
+
+    def receive(self, stream: Stream) -> Message | None:
+        return next(self._messages(stream), None)
+
+    def _messages(self, stream: Stream) -> Iterator[Message]:
+        for parts in self._arrivals(stream):
             try:
                 message = Message.from_wire(parts)
             except ValueError:
@@ -217,8 +236,7 @@ class Sandbox:
             if message.parent.get("session") == _OWN_SESSION:
                 self._own_message(stream, message)
             elif message.type != "iopub_welcome":  # the relay welcomes each client itself
-                return message
-        return None
+                yield message
 
     def mark_received(self) -> None:
         self._marks.write()
@@ -241,9 +259,9 @@ class Sandbox:
             self.owner.messages_arrived()
         elif self._replies or not self.keeps_messages:
             for stream in _JUPYTER_STREAMS:
-                while self.receive(stream):
+                for _ in self._messages(stream):
                     pass
-        while not self.failure and (parts := self.connection.receive(Stream.AGENT)) is not None:
+        for parts in self._arrivals(Stream.AGENT):
             try:
                 self._agent_said(json_object(b"".join(parts)))
             except (ValueError, TypeError, KeyError, OverflowError):

@@ -14,7 +14,8 @@ PROBE_SESSION = "space-kernels-probe"
 
 
 def is_idle(message: Message) -> bool:
-    return message.type == "status" and message.content.get("execution_state") == "idle"
+    is_status = message.type == "status" and len(message.frames[3]) < 1024
+    return is_status and message.content.get("execution_state") == "idle"
 
 
 @dataclass

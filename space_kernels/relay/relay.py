@@ -3,24 +3,26 @@
 import asyncio
 import contextlib
 import json
-from collections import deque
+from collections import Counter, deque
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
-from space_kernels.link.jupyter import TOO_LARGE, Message, compose, error_content
+from space_kernels.link.jupyter import DELIMITER, Message, compose, error_content
 from space_kernels.link.streams import MessageTooLargeError, Stream
 from space_kernels.relay.doubts import PROBE_SESSION, Doubts, is_idle
 from space_kernels.relay.signing import signed, verified
-from space_kernels.relay.sockets import ClientSockets
-from space_kernels.relay.unanswered import Unanswered
+from space_kernels.relay.sockets import LARGEST_FROM_CLIENT, ClientSockets
+from space_kernels.relay.unanswered import Unanswered, weight
 
 _REQUESTS = {Stream.CONTROL: "control", Stream.STDIN: "stdin", Stream.SHELL: "shell"}
 _CHANNELS = _REQUESTS | {Stream.IOPUB: "iopub"}
-_MOST_HELD = 1000
+MOST_HELD = 16 * 2**20  # by weight, in each channel: once for a guest to come, once for its replies
+_LONGEST_ROUTE = 2**12
 _LARGEST_PROMPT = 2**16
-_BATCH = 100  # messages in one turn, so that a flood cannot starve other kernels
+TURN_SECONDS = 0.005  # for each stream, so that a flood cannot starve other kernels
 _RECONNECT_SECONDS = 1.0
-STALL_SECONDS = 5.0
+# A message that is malformed, or whose header is too large or deep to quote, costs only itself.
+_UNUSABLE = contextlib.suppress(ValueError, RecursionError)
 _LOST = (
     "The daemon was killed, and this request or its reply was lost. "
     "The kernel kept its state. Check whether the request took effect before you send it again."
@@ -48,6 +50,14 @@ class Observer(Protocol):
         """Called before the message goes out, so a notice sent from here comes first."""
 
 
+def _too_large(stream: Stream) -> str:
+    most = LARGEST_FROM_CLIENT[_REQUESTS[stream]] // 2**20
+    return (
+        f"A message was dropped because it is larger than {most} MiB, alone or with others that "
+        "were arriving. Move large data through a file."
+    )
+
+
 class Relay:
     def __init__(
         self,
@@ -62,8 +72,7 @@ class Relay:
         self._guest: Guest | None = None
         self._session = session
         self._held: dict[Stream, deque[Message]] = {stream: deque() for stream in _REQUESTS}
-        self._unpublished: deque[list[bytes]] = deque()
-        self._stall: asyncio.TimerHandle | None = None
+        self._held_weight: Counter[Stream] = Counter()
         self._scheduled: asyncio.Handle | None = None
         self._closed = False
         # Clients of an earlier daemon need a moment to find the new sockets.
@@ -80,7 +89,8 @@ class Relay:
             self._returning = self._loop.call_at(self._reconnected, self._clients_returned)
         # Those that wait for a guest. Their code went with the last daemon.
         self._waiting = Unanswered(folder / "waiting")
-        if lost := self._waiting.take_all():
+        sent = self._unanswered.requests
+        if lost := [each for each in self._waiting.take_all() if each[1].id not in sent]:
             text = "The daemon stopped before this request reached the kernel. Send it again."
             self._loop.call_at(self._reconnected, self._refuse_all, lost, "KernelUnavailable", text)
 
@@ -112,24 +122,31 @@ class Relay:
         while self._guest and self._from_guest(self._guest):
             pass
         self._guest = None
+        self.pump_soon()
 
     def forget_shutdown_requests(self) -> None:
         """One that was meant for the last process must not end the next."""
         self._from_clients(Stream.CONTROL)
         held = self._held[Stream.CONTROL]
-        self._held[Stream.CONTROL] = deque(m for m in held if m.type != "shutdown_request")
+        for request in [m for m in held if m.type == "shutdown_request"]:
+            held.remove(request)
+            self._release(Stream.CONTROL, request)
 
     def notify(self, text: str, parent: dict[str, Any] | None = None) -> None:
         """Show a line under a cell, by default the one that is running."""
-        if len(self._unpublished) > _BATCH:  # a guest can cause notices without end
+        if self.sockets.congested:  # a guest can cause notices without end
             return
         owed = self._unanswered.requests.values()
         cells = (request.header for _, request in owed if request.type == "execute_request")
-        self.publish("stream", {"name": "stderr", "text": text + "\n"}, parent or next(cells, {}))
+        with _UNUSABLE:
+            content = {"name": "stderr", "text": text + "\n"}
+            self.publish("stream", content, parent or next(cells, {}))
 
     def fail_sent(self, name: str, text: str) -> None:
         """End each request that the guest will never answer, so that no client waits for ever."""
         lost = list(self._unanswered.requests.values())
+        for id_ in self._unfinished.requests.keys() - self._unanswered.requests.keys():
+            self._end_output(id_)
         self.forget_unanswered()
         if self._loop.time() < self._reconnected:
             self._loop.call_at(self._reconnected, self._refuse_all, lost, name, text)
@@ -140,20 +157,25 @@ class Relay:
         for stream, held in self._held.items():
             self._refuse_all([(stream, m) for m in held if m.type.endswith("_request")], name, text)
             held.clear()
+        self._held_weight.clear()
         self._waiting.take_all()
 
     def forget_unanswered(self) -> None:
         self._unanswered.take_all()
         self._unfinished.take_all()
         self._doubts = Doubts([])
+        self.pump_soon()
 
     def _refuse_all(self, requests: list[tuple[Stream, Message]], name: str, text: str) -> None:
         for stream, request in [] if self._closed else requests:
             content = error_content(name, text)
-            if request.type == "execute_request":
-                self.publish("error", content, request.header)
-                content |= {"execution_count": None}
-            self._reply(stream, request, {"status": "error", **content})
+            self._unanswered.remove(request.id)
+            self._unfinished.remove(request.id)
+            with _UNUSABLE:
+                if request.type == "execute_request":
+                    self.publish("error", content, request.header)
+                    content |= {"execution_count": None}
+                self._reply(stream, request, {"status": "error", **content})
 
     def answer(self, stream: Stream, request: Message, content: dict[str, Any]) -> None:
         """Reply in the kernel's name."""
@@ -165,30 +187,9 @@ class Relay:
         reply = compose(kind, content, self._session, request.header, request.route)
         self.sockets.send(_REQUESTS[stream], signed(self._key, reply))
         self.publish("status", {"execution_state": "idle"}, request.header)
-        self._unanswered.remove(request.id)
-        self._unfinished.remove(request.id)
 
     def publish(self, kind: str, content: dict[str, Any], parent: dict[str, Any]) -> None:
-        self._publish(compose(kind, content, self._session, parent))
-        self.pump_soon()
-
-    def _publish(self, message: Message) -> None:
-        self._unpublished.append(signed(self._key, message))
-        self._flush_iopub()
-
-    def _flush_iopub(self) -> None:
-        """Output waits for a slow client, but not for one that has stopped reading."""
-        while self._unpublished and self.sockets.send("iopub", self._unpublished[0]):
-            self._unpublished.popleft()
-            if self._stall:
-                self._stall.cancel()
-                self._stall = None
-        if self._unpublished and not self._stall:
-            self._stall = self._loop.call_later(STALL_SECONDS, self._give_up_waiting)
-
-    def _give_up_waiting(self) -> None:
-        self._stall = None
-        self.sockets.publish_past_full_queues(self._unpublished.popleft())
+        self.sockets.publish(signed(self._key, compose(kind, content, self._session, parent)))
         self.pump_soon()
 
     def pump_soon(self) -> None:
@@ -197,50 +198,97 @@ class Relay:
 
     def _pump(self) -> None:
         self._scheduled = None
-        self._flush_iopub()
-        busy = bool(self._guest and self._from_guest(self._guest))
+        busy = False
         for stream in _REQUESTS:
             busy |= self._from_clients(stream)
-        if beat := self.sockets.receive("hb"):
-            self.sockets.send("hb", beat)
-        if (subscription := self.sockets.receive("iopub")) and subscription[0][:1] == b"\1":
-            topic = subscription[0][1:]
-            content = {"subscription": topic.decode(errors="replace")}
-            self._publish(compose("iopub_welcome", content, self._session, route=[topic]))
-        if busy or beat or subscription:
+        busy |= self._greet_clients()
+        if self._guest:
+            busy |= self._from_guest(self._guest)
+            # A reply may have made room for a request that was held.
+            busy |= any(held and self._has_room(stream) for stream, held in self._held.items())
+        self._deliver()
+        if busy:
             self.pump_soon()
 
-    def _from_clients(self, stream: Stream) -> bool:
-        held, busy = self._held[stream], False
-        while len(held) < _MOST_HELD and (parts := self.sockets.receive(_REQUESTS[stream])):
-            if not (message := verified(self._key, parts)):
-                return True
-            if not self._observer.client_said(stream, message):
-                held.append(message)
-                is_next = len(held) == 1 and self._guest and self._guest.has_room(stream)
-                if is_next:
-                    self._to_guest(cast(Guest, self._guest), stream, held.pop())
-                    busy = True
-                elif message.type.endswith("_request"):
-                    self._waiting.add(stream, message)
-        while held and self._guest and self._guest.has_room(stream):
-            self._to_guest(self._guest, stream, held.popleft())
-            busy = True
-        return busy
+    def _deliver(self) -> None:
+        if self.sockets.flush() and not self._returning:
+            for journal in (self._unanswered, self._unfinished, self._waiting):
+                journal.commit()
 
-    def _to_guest(self, guest: Guest, stream: Stream, message: Message) -> None:
-        if is_request := message.type.endswith("_request"):
+    def _greet_clients(self) -> bool:
+        """Like each step of the pump, true if its turn ended before its work."""
+        deadline = self._loop.time() + TURN_SECONDS
+        while self._loop.time() < deadline:
+            if beat := self.sockets.receive("hb"):
+                self.sockets.send("hb", beat.parts)
+            elif (topic := self.sockets.next_subscription()) is not None:
+                content = {"subscription": topic.decode(errors="replace")}
+                welcome = compose("iopub_welcome", content, self._session, route=[topic])
+                self.sockets.publish(signed(self._key, welcome))
+            else:
+                return False
+        return True
+
+    def _has_room(self, stream: Stream) -> bool:
+        is_owed_too_much = self._unanswered.weights[stream] >= MOST_HELD
+        return bool(self._guest and self._guest.has_room(stream) and not is_owed_too_much)
+
+    def _from_clients(self, stream: Stream) -> bool:
+        held, deadline = self._held[stream], self._loop.time() + TURN_SECONDS
+        while True:
+            if held and self._has_room(stream):
+                self._to_guest(stream, held[0])
+                self._release(stream, held.popleft())
+            elif self._held_weight[stream] < MOST_HELD and (
+                arrival := self.sockets.receive(_REQUESTS[stream])
+            ):
+                with _UNUSABLE:
+                    self._from_client(stream, *arrival)
+            else:
+                return False
+            if self._loop.time() > deadline:
+                return True
+
+    def _from_client(self, stream: Stream, parts: list[bytes], whole: bool) -> None:
+        if sum(map(len, parts[: parts.index(DELIMITER)])) > _LONGEST_ROUTE:
+            return
+        if not whole:  # so its signature cannot be checked, but all that it can get is an error
+            self._refuse_large(stream, Message.from_wire([*parts, b"{}", b"{}", b"{}"]))
+            return
+        message = verified(self._key, parts)
+        if not message or self._observer.client_said(stream, message):
+            return
+        if not self._held[stream] and self._has_room(stream):
+            self._to_guest(stream, message)
+            return
+        self._held[stream].append(message)
+        self._held_weight[stream] += weight(message)
+        if message.type.endswith("_request"):
+            self._waiting.add(stream, message)
+
+    def _release(self, stream: Stream, message: Message) -> None:
+        self._held_weight[stream] -= weight(message)
+        self._waiting.remove(message.id)
+        self._waiting.commit()
+
+    def _to_guest(self, stream: Stream, message: Message) -> None:
+        assert self._guest
+        if message.type.endswith("_request"):
             self._unanswered.add(stream, message)
-            self._waiting.remove(message.id)
         if message.type == "execute_request":
             self._unfinished.add(stream, message)
+            while self._unfinished.weights[stream] > 2 * MOST_HELD:  # a guest that is never idle
+                self._unfinished.remove(next(iter(self._unfinished.requests)))
         try:
-            guest.send(stream, message)
+            self._guest.send(stream, message)
         except MessageTooLargeError:
-            if is_request:
-                self._refuse_all([(stream, message)], "MessageTooLarge", TOO_LARGE)
-            else:
-                self.notify(TOO_LARGE)
+            self._refuse_large(stream, message)
+
+    def _refuse_large(self, stream: Stream, message: Message) -> None:
+        if message.type.endswith("_request"):
+            self._refuse_all([(stream, message)], "MessageTooLarge", _too_large(stream))
+        else:
+            self.notify(_too_large(stream))
 
     def _from_guest(self, guest: Guest) -> bool:
         if self._returning:
@@ -248,15 +296,16 @@ class Relay:
         busy = False
         # Output first: it was usually written before the reply that arrived with it.
         for stream in reversed(_CHANNELS):
-            for _ in range(_BATCH):
-                if stream is Stream.IOPUB and self._unpublished:
-                    break
+            deadline = self._loop.time() + TURN_SECONDS
+            while not (stream is Stream.IOPUB and self.sockets.congested):
                 if not (message := guest.receive(stream)):
                     break
-                guest.mark_received()
-                with contextlib.suppress(ValueError, RecursionError):  # it costs only itself
+                with _UNUSABLE:
                     self._to_clients(stream, message)
-                busy = True
+                if self._loop.time() > deadline:
+                    busy = True
+                    break
+        guest.mark_received()
         return busy
 
     def _to_clients(self, stream: Stream, message: Message) -> None:
@@ -268,7 +317,7 @@ class Relay:
             message.frames[0] = json.dumps(message.header).encode()
         self._observer.kernel_said(message)
         if stream is Stream.IOPUB:
-            self._publish(message)
+            self.sockets.publish(signed(self._key, message))
             if is_idle(message):
                 self._unfinished.remove(message.parent_id)
         elif message.route and self._is_expected(stream, message):
@@ -281,9 +330,14 @@ class Relay:
         for id_ in self._doubts.settled_by(stream, answer):
             if owed := self._unanswered.requests.get(id_):
                 self._refuse_all([owed], "ReplyLost", _LOST)
-            elif cell := self._unfinished.requests.get(id_):
+            else:
+                self._end_output(id_)
+
+    def _end_output(self, request_id: str) -> None:
+        if cell := self._unfinished.requests.get(request_id):
+            self._unfinished.remove(request_id)
+            with _UNUSABLE:
                 self.publish("status", {"execution_state": "idle"}, cell[1].header)
-                self._unfinished.remove(id_)
 
     def _is_expected(self, stream: Stream, message: Message) -> bool:
         if stream is Stream.STDIN:
@@ -291,8 +345,9 @@ class Relay:
         return message.parent_id in self._unanswered.requests  # a rewound guest answers twice
 
     def close(self, *, keep: bool = False) -> None:
+        self._deliver()
         self._closed = True
-        for handle in (self._stall, self._scheduled, self._returning):
+        for handle in (self._scheduled, self._returning):
             if handle:
                 handle.cancel()
         self._unanswered.close()

@@ -1,48 +1,51 @@
-"""The ZMQ sockets that clients connect to. They outlast any restart or pause of the kernel."""
+"""The five sockets that clients connect to. They outlast any restart or pause of the kernel."""
 
 import asyncio
 import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
-
-import zmq
+from typing import Any
 
 from space_kernels.link.streams import LARGEST_JUPYTER_MESSAGE
+from space_kernels.relay import zmtp
+from space_kernels.relay.channel import Channel
+from space_kernels.relay.peer import Peer
 
-_KINDS = {
-    "shell": zmq.ROUTER,
-    "iopub": zmq.XPUB,
-    "stdin": zmq.ROUTER,
-    "control": zmq.ROUTER,
-    "hb": zmq.ROUTER,
+LARGEST_FROM_CLIENT = {
+    "shell": LARGEST_JUPYTER_MESSAGE,
+    "iopub": 2**16,
+    "stdin": 16 * 2**20,
+    "control": 16 * 2**20,
+    "hb": 2**16,
 }
-_PORTS = {name: port for port, name in enumerate(_KINDS, start=1)}
-_QUEUED_PER_CLIENT = 10_000
-_POLLIN = int(zmq.POLLIN)
+_PORTS = {name: port for port, name in enumerate(LARGEST_FROM_CLIENT, start=1)}
+_MOST_TOPICS, _LONGEST_TOPIC = 64, 255
+FURTHEST_BEHIND = 16 * 2**20
+STALL_SECONDS = 5.0
+MOST_UNREAD = dict.fromkeys(_PORTS, LARGEST_JUPYTER_MESSAGE + 4 * FURTHEST_BEHIND) | {
+    "stdin": 2**20,
+    "hb": 2**20,
+}
 
 
 class ClientSockets:
+    """What is sent is only queued. `flush` writes it."""
+
     def __init__(self, folder: Path, on_activity: Callable[[], None], owner: int | None) -> None:
-        self.folder = folder
+        self.folder, self._on_activity = folder, on_activity
         self._loop = asyncio.get_running_loop()
-        self._sockets: dict[str, zmq.Socket[bytes]] = {}
+        self._channels: dict[str, Channel] = {}
+        self._stall: asyncio.TimerHandle | None = None
+        self.congested = False  # output must wait for a client that is behind
         folder.mkdir(mode=0o700, exist_ok=True)
+        folder.chmod(0o700)
         for port in _PORTS.values():  # links to an earlier daemon's sockets
             (folder / f"k-{port}").unlink(missing_ok=True)
         try:
-            for name, kind in _KINDS.items():
-                socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
-                self._sockets[name] = socket
-                socket.linger, socket.sndhwm = 1000, _QUEUED_PER_CLIENT
-                socket.maxmsgsize = 2 * LARGEST_JUPYTER_MESSAGE
-                if kind == zmq.XPUB:
-                    socket.xpub_verbose = socket.xpub_nodrop = 1  # verbose: welcome every client
-                else:
-                    socket.router_handover = 1
-                socket.bind(f"ipc://{folder / name}")
-                self._loop.add_reader(socket.fileno(), on_activity)
+            for name, largest in LARGEST_FROM_CLIENT.items():
+                kind = b"XPUB" if name == "iopub" else b"ROUTER"
+                self._channels[name] = Channel(folder / name, kind, largest, on_activity)
             self.advertise()
             self.give_to(owner)
         except BaseException:
@@ -67,29 +70,87 @@ class ClientSockets:
         ports = {f"{name}_port": port for name, port in _PORTS.items()}
         return {"transport": "ipc", "ip": str(self.folder / "k"), **ports}
 
-    def receive(self, name: str) -> list[bytes] | None:
-        """Call this after any send too, until it gives None: ZMQ signals only a change."""
-        socket = self._sockets[name]
-        return socket.recv_multipart() if cast(int, socket.get(zmq.EVENTS)) & _POLLIN else None
+    def receive(self, name: str) -> zmtp.Received | None:
+        """Its first part is the client's identity."""
+        if not (arrival := self._channels[name].receive()):
+            return None
+        peer, message = arrival
+        message.parts.insert(0, peer.identity or b"")
+        return message
 
-    def send(self, name: str, parts: list[bytes]) -> bool:
-        """False, with nothing sent, while a subscriber's queue is full."""
-        try:
-            self._sockets[name].send_multipart(parts, zmq.DONTWAIT)
-        except zmq.Again:
-            return False
-        return True
+    def send(self, name: str, parts: list[bytes]) -> None:
+        """To the newest client whose identity is the first part, if there is one."""
+        for peer in reversed(self._channels[name].peers):
+            if peer.identity == parts[0]:
+                peer.queue(zmtp.encode(parts[1:]))
+                return
 
-    def publish_past_full_queues(self, parts: list[bytes]) -> None:
-        """ZMQ then passes over each such subscriber until it reads again."""
-        iopub = self._sockets["iopub"]
-        iopub.xpub_nodrop = 0
-        iopub.send_multipart(parts)
-        iopub.xpub_nodrop = 1
+    def next_subscription(self) -> bytes | None:
+        iopub = self._channels["iopub"]
+        while arrival := iopub.receive():
+            peer, (parts, _) = arrival
+            action, topic = (parts[0][:1], parts[0][1:]) if parts else (b"", b"")
+            if len(topic) > _LONGEST_TOPIC or len(peer.topics) > _MOST_TOPICS:
+                iopub.drop(peer)
+            elif action == b"\0":
+                peer.topics = tuple({*peer.topics} - {topic})
+            elif action == b"\1":
+                peer.topics = tuple({*peer.topics, topic})
+                return topic
+        return None
+
+    def publish(self, parts: list[bytes]) -> None:
+        pieces = zmtp.encode(parts)
+        for peer in self._channels["iopub"].peers:
+            if parts[0].startswith(peer.topics) and not peer.passed_over:
+                peer.queue(pieces)
+                self.congested |= peer.queued > FURTHEST_BEHIND
+
+    def flush(self) -> bool:
+        """True if all has been written, to every client that is waited for."""
+        behind: list[Peer] = []
+        for name, channel in self._channels.items():
+            for peer in channel.peers:
+                peer.flush()
+                if peer.queued:
+                    behind.append(peer)
+            if behind:
+                self._bound_unread(name)
+        if behind or self.congested:
+            self._judge_subscribers()
+        return all(peer.passed_over for peer in behind)
+
+    def _bound_unread(self, name: str) -> None:
+        """Subscribers that are waited for share their messages, so only the last of them counts."""
+        channel, most = self._channels[name], MOST_UNREAD[name]
+        apart = [peer for peer in channel.peers if peer.passed_over or name != "iopub"]
+        apart.sort(key=lambda peer: peer.queued)
+        while sum(peer.queued for peer in apart) > most:
+            channel.drop(apart.pop())
+        for peer in [peer for peer in channel.peers if peer.queued > most]:
+            channel.drop(peer)
+
+    def _judge_subscribers(self) -> None:
+        """Output waits for a slow client, but not for one that has stopped reading."""
+        was_congested, self.congested = self.congested, False
+        for peer in self._channels["iopub"].peers:
+            if peer.queued > FURTHEST_BEHIND and not peer.passed_over:
+                deadline = peer.last_progress + STALL_SECONDS
+                peer.passed_over = self._loop.time() >= deadline
+                self.congested |= not peer.passed_over
+                if not (peer.passed_over or self._stall):
+                    self._stall = self._loop.call_at(deadline, self._look_again)
+        if was_congested and not self.congested:
+            self._on_activity()
+
+    def _look_again(self) -> None:
+        self._stall = None
+        self._on_activity()
 
     def close(self, *, keep: bool = False) -> None:
-        for socket in self._sockets.values():
-            self._loop.remove_reader(socket.fileno())
-            socket.close()
+        if self._stall:
+            self._stall.cancel()
+        for channel in self._channels.values():
+            channel.close()
         if not keep:
             shutil.rmtree(self.folder, ignore_errors=True)

@@ -12,7 +12,7 @@ import zmq.asyncio
 
 from space_kernels.link.jupyter import compose
 from space_kernels.link.streams import MessageTooLargeError, Stream
-from space_kernels.relay import relay as relay_module
+from space_kernels.relay import sockets
 from space_kernels.relay.relay import Relay
 from space_kernels.relay.signing import signed, verified
 
@@ -85,7 +85,8 @@ def play():
 
 
 def test_a_client_that_stops_reading_costs_the_others_no_output(play, monkeypatch):
-    monkeypatch.setattr(relay_module, "STALL_SECONDS", 0.5)
+    monkeypatch.setattr(sockets, "STALL_SECONDS", 0.5)
+    monkeypatch.setattr(sockets, "FURTHEST_BEHIND", 2**20)
 
     async def scene(rig):
         rig.relay.attach(rig)
@@ -159,7 +160,7 @@ def test_a_request_that_was_waiting_when_the_daemon_ended_is_refused_by_the_next
 
 def test_a_guest_message_that_cannot_be_handled_costs_only_itself(play):
     async def scene(rig):
-        rig.kernel_said = lambda message: rig.relay.notify("notice", message.parent)
+        rig.kernel_said = lambda message: rig.relay.publish("stream", {}, message.parent)
         rig.relay.attach(rig)
         reader = await rig.subscriber()
         swelling = compose("error", {}, "clone")
