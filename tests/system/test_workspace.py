@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -19,9 +20,8 @@ UID = 1  # `daemon`, which is also `ada`
 
 
 class Visitor:
-    def __init__(self, system):
-        self.home = system.home / "container"
-        self.home.mkdir(exist_ok=True)
+    def __init__(self, system, home):
+        self.home = home
         self._socket = str(system.paths.public_socket)
         self.process = subprocess.Popen(
             [sys.executable, "-m", "tests.system.visitor", str(UID), self.home],
@@ -61,13 +61,14 @@ class Visitor:
 @pytest.fixture
 def visit(system, ada):
     with contextlib.ExitStack() as stack:
-        yield lambda: stack.enter_context(contextlib.closing(Visitor(system)))
+        home = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        yield lambda: stack.enter_context(contextlib.closing(Visitor(system, home)))
 
 
 @pytest.mark.lanes("process")
 def test_a_client_keeps_one_porter_with_its_own_uid_which_outlives_it(system, visit):
     visitor = visit()
-    visitor("(first := Notebook('python', cwd='/tmp'), Notebook('python', cwd='/tmp'))")
+    visitor("(first := Notebook('python'), Notebook('python'))")
     (porter,) = visitor.porters()
     assert porter.uids().real == UID
 
@@ -77,7 +78,7 @@ def test_a_client_keeps_one_porter_with_its_own_uid_which_outlives_it(system, vi
 
     system.stop_daemon()
     system.start_daemon()
-    assert visitor("Notebook('python', cwd='/tmp').value('6 * 7')") == 42
+    assert visitor("Notebook('python').value('6 * 7')") == 42
     visitor.kill()
     assert visitor.porters() == [porter]
 
