@@ -3,15 +3,15 @@ BIN := .venv/bin
 PACKAGES := debian-archive-keyring e2fsprogs curl git iproute2 mmdebstrap nftables python3-venv qemu-system-x86 \
 	skopeo squashfs-tools uidmap umoci
 export PATH := $(PATH):$(CURDIR)/$(BIN)
-# The network tests make namespaces of their own.
-AS_ROOT := $(if $(filter 0,$(shell id -u)),,unshare --user --map-root-user)
+# The tests make namespaces of their own, and act as several users.
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,unshare --user --map-root-user --map-auto)
 WITH_KVM := $(AS_ROOT) $(BIN)/python -m tests.kvm_host.run
-PYTEST := $(AS_ROOT) $(BIN)/pytest -q
-ON_FIRECRACKER := $(WITH_KVM) -m pytest -q --lane firecracker
-# The Firecracker lane is the longest by far, so this part of it runs on the other core.
-SECOND_PART := tests/kernels/test_suspend.py
+PYTEST = $(AS_ROOT) $(BIN)/pytest -q --durations 10 --slow $(SLOW)
+ON_FIRECRACKER = $(WITH_KVM) -m pytest -q --durations 10 --slow $(SLOW) --lane firecracker
+TOOLS := $(addprefix $(BIN)/,vault weed helm kube-apiserver etcd)
+SLOW := skip
 
-.PHONY: run lab quick test bench lint packages test-images
+.PHONY: run lab quick test test-all bench lint packages test-packages test-images
 
 run: .venv/product
 	$(BIN)/space-kernels setup
@@ -21,13 +21,16 @@ lab: .venv/lab
 	$(BIN)/space-kernels setup
 	$(BIN)/jupyter lab examples/tour.ipynb
 
-quick: lint $(BIN)/vault $(BIN)/weed
+quick: lint $(TOOLS)
 	$(PYTEST)
 
-test: lint $(BIN)/vault $(BIN)/weed test-images
+test: lint test-images
 	scripts/in-parallel \
-		'$(PYTEST) && $(PYTEST) --lane qemu && SPACE_TEST_PART=2 $(ON_FIRECRACKER) $(SECOND_PART)' \
-		'$(ON_FIRECRACKER) --ignore $(SECOND_PART)'
+		'$(MAKE) test-packages $(TOOLS) && scripts/build-lab --check && $(PYTEST) && $(PYTEST) --lane qemu' \
+		'$(ON_FIRECRACKER)'
+
+test-all:
+	$(MAKE) test SLOW=also
 
 bench: test-images
 	$(AS_ROOT) $(BIN)/python -m tests.bench --lane process
@@ -45,6 +48,9 @@ test-images: .venv/dev
 packages:
 	@scripts/install-packages $(PACKAGES)
 
+test-packages: | packages
+	@scripts/install-packages chromium $(if $(shell command -v npm),,npm)
+
 .venv/product: pyproject.toml | packages
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
@@ -52,10 +58,10 @@ packages:
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
-$(addprefix $(BIN)/,vault weed helm kube-apiserver etcd): | .venv/product
+$(TOOLS): | .venv/product
 	scripts/install-tool $@
 
-.venv/lab: .venv/product
+.venv/lab: .venv/product lab/bundle/package.json
 	$(BIN)/pip install --quiet --editable '.[lab]'
 	@touch $@
 

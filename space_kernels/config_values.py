@@ -1,6 +1,5 @@
 """Readers that turn one TOML value into a setting, or say what was expected."""
 
-import codecs
 import difflib
 import re
 import tomllib
@@ -8,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from space_kernels.errors import SpaceKernelsError
+from space_kernels.text import decode_file
 from space_kernels.units import MIB, format_size, parse_duration, parse_size
 
 # Takes the value and its place, such as "profiles.analysis.memory".
@@ -15,9 +15,8 @@ Reader = Callable[[object, str], Any]
 
 
 def parse_toml(data: bytes) -> dict[str, Any]:
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+        text = decode_file(data)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise SpaceKernelsError(f"Line {line} is not UTF-8.", "Save the file as UTF-8.") from error

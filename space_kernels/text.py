@@ -1,5 +1,6 @@
-"""Keeps text from guests and users inert in terminals and logs."""
+"""Reads text from guests and users, and keeps it inert in terminals and logs."""
 
+import codecs
 import re
 from pathlib import Path
 
@@ -21,3 +22,9 @@ def file_tail(path: Path) -> str:
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - 8192))
         return last_lines(file.read(8192))
+
+
+def decode_file(data: bytes, errors: str = "strict") -> str:
+    """UTF-8, or UTF-16 as PowerShell writes it."""
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if utf16 else "utf-8-sig", errors)

@@ -10,7 +10,6 @@ from space_kernels import config_values
 from space_kernels.egress.policy import Destination
 from space_kernels.egress.rules import EVERYWHERE, Rule, read_rule
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.units import parse_duration
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ def _secret(name: str, value: object, parent: str, base: Path) -> Secret:
         "env": config_values.variable_name,
         "file": lambda item, at: base / os.path.expanduser(config_values.text(item, at)),
         "command": _command,
-        "cache": _duration,
+        "cache": config_values.duration(can_be_off=True),
     }
     given = config_values.fields(value, place, readers)
     if not given.get("hosts"):
@@ -89,10 +88,3 @@ def _command(value: object, place: str) -> tuple[str, ...]:
             f"{place} is not a command.", 'Write it as "pass show api", with balanced quotes.'
         )
     return tuple(words)
-
-
-def _duration(value: object, place: str) -> float:
-    seconds = parse_duration(value) if isinstance(value, str) else None
-    if seconds is None:
-        raise config_values.wrong(value, place, 'a time in quotes, such as "30s" or "5m"')
-    return seconds

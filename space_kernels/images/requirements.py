@@ -1,6 +1,5 @@
 """Turns a requirements.txt, or a virtual environment, into requirements that a build can use."""
 
-import codecs
 import importlib.metadata
 import json
 import re
@@ -8,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from space_kernels.errors import SpaceKernelsError
+from space_kernels.text import decode_file
 
 # The name under which each local file or folder is copied into the build.
 Attachments = dict[str, Path]
@@ -17,10 +17,7 @@ _ARCHIVES = (".whl", ".tar.gz", ".zip")
 
 def _lines(path: Path) -> list[str]:
     try:
-        data = path.read_bytes()
-        # PowerShell's `pip freeze >` writes UTF-16.
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
+        text = decode_file(path.read_bytes(), errors="replace")
     except OSError as error:
         raise SpaceKernelsError(
             f"Cannot read {path}: {error.strerror}.", "Give the path of a requirements file."

@@ -78,6 +78,7 @@ def test_an_incompatible_host_keeps_the_snapshot_and_exports_the_guests_files(
     host.do("stop", notebook)
 
 
+@pytest.mark.slow("firecracker")
 def test_a_daemon_killed_at_each_step_of_a_snapshot_or_clean_up_loses_no_listed_snapshot(
     host, start
 ):
@@ -113,6 +114,7 @@ def test_a_daemon_killed_at_each_step_of_a_snapshot_or_clean_up_loses_no_listed_
     assert kernel.value("x + 1") == 42
 
 
+@pytest.mark.slow("firecracker")
 def test_a_restart_that_fails_keeps_the_kernels_snapshot(host, start):
     notebook = start("small")
     notebook.run("x = 41")

@@ -53,6 +53,7 @@ def test_a_cell_prints_each_line_once_through_ten_snapshots_and_a_suspend(host, 
     assert len(names(host, notebook)) == 11
 
 
+@pytest.mark.slow("firecracker")
 def test_everything_is_as_it_was_after_five_suspends_and_no_secret_lies_in_the_clear(
     host, notebook, tmp_path
 ):
@@ -111,6 +112,7 @@ def test_a_sleeping_kernel_looks_alive_and_only_a_cell_wakes_it(host, notebook, 
     assert (woken.stdout, woken.stderr, host.state(notebook)) == ("42\n", "", "running")
 
 
+@pytest.mark.slow("firecracker")
 def test_a_shutdown_wakes_nothing_and_leaves_only_named_snapshots_which_can_be_forked(
     host, notebook
 ):
@@ -131,6 +133,7 @@ def test_a_shutdown_wakes_nothing_and_leaves_only_named_snapshots_which_can_be_f
         assert fork.value("x + 1") == 42
 
 
+@pytest.mark.slow("firecracker")
 def test_a_restart_of_a_suspended_kernel_keeps_its_disk_and_not_its_variables(host, notebook):
     notebook.run("x = 1; open('/var/kept', 'w').write('yes')")
     host.do("suspend", notebook)
@@ -182,6 +185,7 @@ def test_forks_start_alike_and_then_part(host, notebook, tmp_path):
     assert (tmp_path / "log").read_text() == "one\n"
 
 
+@pytest.mark.slow("firecracker")
 def test_a_long_cell_is_saved_as_it_runs_and_not_suspended_and_an_idle_kernel_is(
     host, start, tmp_path
 ):
@@ -220,6 +224,7 @@ def test_a_kernel_whose_vm_dies_comes_back_from_its_last_snapshot_and_says_so(ho
     assert time.strftime("%F %T", time.localtime(taken)) in after.stderr
 
 
+@pytest.mark.slow("firecracker")
 def test_a_withdrawn_key_or_a_damaged_chunk_is_refused_and_destroys_nothing(host, notebook):
     host.do("checkpoint", notebook)
     notebook.run("x = 41")
@@ -242,6 +247,7 @@ def test_a_withdrawn_key_or_a_damaged_chunk_is_refused_and_destroys_nothing(host
     assert notebook.value("x + 1") == 42
 
 
+@pytest.mark.slow("firecracker")
 def test_a_store_that_cannot_be_written_leaves_the_kernel_running_and_the_chain_whole(
     host, notebook
 ):

@@ -48,10 +48,12 @@ def test_ordinary_programs_work(guest, name):
     assert guest.attempt(f"programs.PROGRAMS[{name!r}]()").reply["content"].get("traceback") is None
 
 
+@pytest.mark.slow("firecracker")
 def test_random_operations_match_a_plain_folder(guest):
     assert guest.attempt("programs.random_operations(7, steps=150)").error is None
 
 
+@pytest.mark.slow("firecracker")
 def test_a_folder_of_fifty_thousand_entries_is_listed(guest):
     for number in range(50_000):
         os.mknod(guest.here / str(number))
