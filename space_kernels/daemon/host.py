@@ -63,7 +63,8 @@ class Host:
             if user is not None:  # the folder's own name cannot always be turned back
                 folder = private_folder(self.paths.state / USERS / encode_user(user))
                 if not (folder / _NAME).exists():
-                    files.write_atomically(folder / _NAME, json.dumps(user).encode(), durable=True)
+                    named = json.dumps({"format": 1, "name": user}).encode()
+                    files.write_atomically(folder / _NAME, named, durable=True)
             self.services[user] = Service(self, user)
         return self.services[user]
 
@@ -86,7 +87,7 @@ class Host:
         adoptions: dict[str, asyncio.Task[None]] = {}
         clear_vms(self.paths, keep={note.vm for note in notes})
         names = (self.paths.state / USERS).glob(f"*/{_NAME}") if self.paths.system else ()
-        for user in (None, *(json.loads(file.read_bytes()) for file in names)):
+        for user in (None, *(json.loads(file.read_bytes())["name"] for file in names)):
             own = [note for note in notes if note.user == user]
             adoptions |= self._service_of(user).recover(own)
         for note in notes:

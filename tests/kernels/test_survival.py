@@ -12,6 +12,7 @@ from tests.support.notebook import Notebook, attach
 pytestmark = pytest.mark.vm
 
 
+@pytest.mark.slow("firecracker")
 def test_a_stopped_daemon_suspends_a_running_cell_which_the_next_one_finishes(
     host, start, tmp_path
 ):
@@ -33,6 +34,7 @@ def test_a_stopped_daemon_suspends_a_running_cell_which_the_next_one_finishes(
     assert (result.stdout, result.error) == ("b\n", None)
 
 
+@pytest.mark.slow("firecracker")
 def test_after_a_power_cut_a_kernel_comes_back_without_its_template_or_image(host, start, tmp_path):
     notebook = start("small")
     notebook.run("x = 'saved'")
@@ -58,6 +60,7 @@ def test_after_a_power_cut_a_kernel_comes_back_without_its_template_or_image(hos
     assert "Its daemon or its host stopped" in after.stderr
 
 
+@pytest.mark.slow("firecracker")
 def test_an_incompatible_host_keeps_the_snapshot_and_exports_the_guests_files(
     host, start, tmp_path
 ):

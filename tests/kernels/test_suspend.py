@@ -91,6 +91,7 @@ def test_everything_is_as_it_was_after_five_suspends_and_no_secret_lies_in_the_c
 
 
 @pytest.mark.parametrize(("command", "state"), [("pause", "paused"), ("suspend", "suspended")])
+@pytest.mark.slow("firecracker")
 def test_a_sleeping_kernel_looks_alive_and_only_a_cell_wakes_it(host, notebook, command, state):
     session = notebook.run("x = 41").reply["header"]["session"]
     assert host.cli(command, notebook.id[:8]).returncode == 0
@@ -207,6 +208,7 @@ def test_a_long_cell_is_saved_as_it_runs_and_not_suspended_and_an_idle_kernel_is
     assert notebook.run("print(os.getpid() > 0)").stderr == ""
 
 
+@pytest.mark.slow("firecracker")
 def test_a_kernel_whose_vm_dies_comes_back_from_its_last_snapshot_and_says_so(host, notebook):
     notebook.run("x = 'saved'")
     taken = host.do("checkpoint", notebook)["created"]

@@ -71,6 +71,7 @@ def test_files_are_live_both_ways(guest):
     assert (guest.here / "out.csv").stat().st_uid == os.getuid()
 
 
+@pytest.mark.slow("firecracker")
 def test_autoreload_sees_an_edit(guest):
     module = guest.here / "utils.py"
     module.write_text("def answer(): return 1\n")
