@@ -1,0 +1,108 @@
+"""Wires the extension into a Jupyter server."""
+
+import functools
+import os
+from pathlib import Path
+
+from jupyter_server.extension.application import ExtensionApp
+from jupyter_server.gateway.managers import GatewayMappingKernelManager
+from jupyter_server.serverapp import ServerApp
+from traitlets import Bool
+
+from space_kernels.client import Client
+from space_kernels.server import compulsory, metrics
+from space_kernels.server.extending import extend, subclass
+from space_kernels.server.fail_closed import fatal_if_compulsory
+from space_kernels.server.forks import Forks
+from space_kernels.server.handlers import ROUTES
+from space_kernels.server.keeper import Keeper
+from space_kernels.server.kernels import Kernels
+from space_kernels.server.labels import Place
+from space_kernels.server.news import News
+from space_kernels.server.presence import Presence
+from space_kernels.server.renames import Contents
+from space_kernels.server.sessions import Sessions
+from space_kernels.server.specs import Offer, OfferedSpecs
+from space_kernels.server.websocket import PromptConnection
+
+_CONNECTION = "kernel_websocket_connection_class"
+
+
+class SpaceKernels(ExtensionApp):
+    name = "space_kernels"
+
+    compulsory = Bool(
+        False,
+        config=True,
+        help="Run kernels only in microVMs, and offer no terminals. "
+        "The server refuses to start if that cannot be enforced.",
+    )
+
+    _sessions: Sessions | None = None
+
+    def _link_jupyter_server_extension(self, serverapp: ServerApp) -> None:
+        with fatal_if_compulsory(self):
+            super()._link_jupyter_server_extension(serverapp)
+            if self.compulsory:
+                compulsory.before_loading(serverapp)
+
+    def initialize(self) -> None:  # type: ignore[override]
+        with fatal_if_compulsory(self):
+            super().initialize()
+
+    def initialize_handlers(self) -> None:
+        server = self.serverapp
+        assert server and server.event_logger
+        if self.compulsory:
+            compulsory.enforce(server)
+        if isinstance(server.kernel_manager, GatewayMappingKernelManager):
+            return  # its kernels are another machine's
+        settings = server.web_app.settings
+        settings[_CONNECTION] = subclass(settings[_CONNECTION], PromptConnection)
+
+        client = Client()
+        news = News(client, server.event_logger, self.log)
+        kernels = extend(server.kernel_manager, Kernels)
+        kernels.set_up_space(client, news)
+        for state in metrics.STATES:
+            metrics.KERNELS.labels(state).set_function(functools.partial(_count, kernels, state))
+
+        root = os.path.realpath(kernels.root_dir)
+        place = Place(root, os.environ.get("JUPYTERHUB_SERVER_NAME", ""))
+        presence = Presence(Path(server.runtime_dir))
+        keeper = Keeper(client, kernels, server.session_manager, news, place, presence, self.log)
+        sessions = self._sessions = extend(server.session_manager, Sessions)
+        sessions.keeper = keeper
+        extend(server.contents_manager, Contents).set_up_space(client, kernels, sessions)
+        sessions.offer = self._prepare_kernelspecs(server, client)
+
+        forks = Forks(client, kernels, keeper, server.contents_manager)
+        parts = {"client": client, "kernels": kernels, "forks": forks}
+        self.handlers += [(f"/space-kernels/api/{p}", route, parts) for p, route in ROUTES.items()]
+
+    def _prepare_kernelspecs(self, server: ServerApp, client: Client) -> Offer | None:
+        configured = server.kernel_manager.default_kernel_name
+
+        def choose_default() -> None:
+            if self.compulsory:
+                compulsory.choose_default(server, configured)
+
+        choose_default()
+        if not client.shared:
+            return None
+        specs = extend(server.kernel_spec_manager, OfferedSpecs)
+        specs.offer = Offer(client, self.log, on_installed=choose_default)
+        return specs.offer
+
+    async def _start_jupyter_server_extension(self, serverapp: ServerApp) -> None:
+        if sessions := self._sessions:
+            await sessions.catch_up()
+
+    async def stop_extension(self) -> None:
+        """Jupyter calls this before it shuts down the kernels that it still has."""
+        if self._sessions:
+            await self._sessions.keeper.close()
+
+
+def _count(kernels: Kernels, state: str) -> int:
+    return len(kernels.in_state(state))

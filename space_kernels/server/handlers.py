@@ -1,0 +1,170 @@
+"""The routes under /space-kernels/api/."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from jupyter_server.auth.decorator import authorized
+from jupyter_server.base.handlers import APIHandler
+from tornado import web
+
+from space_kernels.client import Client
+from space_kernels.errors import BadInput, NotFound, NotPermitted, SpaceKernelsError
+from space_kernels.server import models
+from space_kernels.server.forks import Conflict, Forks
+from space_kernels.server.kernels import Kernels
+
+_STATUSES = {BadInput: 400, NotPermitted: 403, NotFound: 404, Conflict: 409}
+Body = TypeVar("Body", bound=models.Request)
+Method = TypeVar("Method")
+
+
+def _needs(action: str, resource: str) -> Callable[[Method], Method]:
+    return authorized(action, resource)
+
+
+class Route(APIHandler):
+    auth_resource = "kernels"  # so that an authorizer's policy for kernels covers these too
+
+    def initialize(self, client: Client, kernels: Kernels, forks: Forks) -> None:
+        self._client, self._kernels, self._forks = client, kernels, forks
+        # A page that polls must not keep the server from being culled.
+        self._track_activity = self.request.method == "POST"
+
+    def log_exception(self, typ: Any, value: BaseException | None, tb: Any) -> None:
+        if not isinstance(value, SpaceKernelsError):
+            super().log_exception(typ, value, tb)
+
+    def write_error(self, status_code: int, **kwargs: Any) -> None:
+        error = kwargs.get("exc_info", (None, None))[1]
+        if not isinstance(error, SpaceKernelsError):
+            super().write_error(status_code, **kwargs)
+            return
+        status = next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 500)
+        self.log.warning("%r", str(error))
+        self.answer({"message": str(error)}, status)
+
+    def answer(self, model: object, status: int = 200) -> None:
+        self.set_status(status)
+        self.finish(json.dumps(model))
+
+    def body(self, kind: type[Body]) -> Body:
+        try:
+            return msgspec.json.decode(self.request.body or b"{}", type=kind)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise BadInput(
+                f"The request's body is wrong: {error}.", "See space-kernels/api/openapi.yaml."
+            ) from error
+
+    def require_held(self, kernel_id: str) -> None:
+        # The daemon would take a prefix too, and has the kernels of the user's other programs.
+        if not self._kernels.holds(kernel_id):
+            raise NotFound(
+                f"This server has no microVM kernel {kernel_id!r}.",
+                "See space-kernels/api/kernels.",
+            )
+
+    async def call(self, name: str, kernel_id: str, /, **arguments: Any) -> Any:
+        self.require_held(kernel_id)
+        return await self._client.async_call(name, kernel=kernel_id, **arguments)
+
+    async def describe(self, kernel_id: str) -> dict[str, Any]:
+        return models.kernel(await self.call("describe", kernel_id))
+
+
+class KernelList(Route):
+    @web.authenticated
+    @authorized
+    async def get(self) -> None:
+        described = await self._client.async_call("list") if self._kernels.held() else []
+        self.answer([models.kernel(each) for each in described if self._kernels.holds(each["id"])])
+
+
+class OneKernel(Route):
+    @web.authenticated
+    @authorized
+    async def get(self, kernel_id: str) -> None:
+        self.answer(await self.describe(kernel_id))
+
+
+class StateChange(Route):
+    @web.authenticated
+    @authorized
+    async def post(self, kernel_id: str, action: str) -> None:
+        await self.call(action, kernel_id)
+        self.answer(await self.describe(kernel_id))
+
+
+class Snapshots(Route):
+    @web.authenticated
+    @authorized
+    async def get(self, kernel_id: str) -> None:
+        found = sorted(await self.call("snapshots", kernel_id), key=lambda each: each["created"])
+        self.answer([models.snapshot(each) for each in found])
+
+    @web.authenticated
+    @authorized
+    async def post(self, kernel_id: str) -> None:
+        name = self.body(models.Checkpoint).name
+        self.answer(models.snapshot(await self.call("checkpoint", kernel_id, name=name)), 201)
+
+
+class Rollback(Route):
+    @web.authenticated
+    @authorized
+    async def post(self, kernel_id: str) -> None:
+        snapshot = self.body(models.Rollback).snapshot
+        self.answer({"undo": await self.call("rollback", kernel_id, snapshot=snapshot)})
+
+
+class Fork(Route):
+    @web.authenticated
+    @authorized
+    @_needs("read", "contents")
+    @_needs("write", "contents")
+    @_needs("write", "sessions")
+    async def post(self, kernel_id: str) -> None:
+        request = self.body(models.Fork)
+        self.require_held(kernel_id)
+        fork, path = await self._forks.fork(kernel_id, request.snapshot, request.path)
+        self.answer({"kernel": await self.describe(fork), "path": path}, 201)
+
+
+class Egress(Route):
+    @web.authenticated
+    @authorized
+    async def get(self, kernel_id: str) -> None:
+        self.answer({"blocked": models.blocked(await self.call("egress_decisions", kernel_id))})
+
+    @web.authenticated
+    @authorized
+    async def post(self, kernel_id: str) -> None:
+        change = self.body(models.RuleChange)
+        allow = change.allow is not None
+        rule = change.allow if allow else change.deny
+        await self.call("egress_rule", kernel_id, rule=rule, allow=allow)
+        self.set_status(204)
+        self.finish()
+
+
+class Description(Route):
+    @web.authenticated
+    @authorized
+    async def get(self) -> None:
+        text = Path(__file__).with_name("openapi.yaml").read_bytes()
+        self.finish(text, set_content_type="application/yaml")
+
+
+_KERNEL = "kernels/([^/]+)"
+ROUTES: dict[str, type[Route]] = {
+    "kernels": KernelList,
+    _KERNEL: OneKernel,
+    f"{_KERNEL}/(pause|suspend|resume)": StateChange,
+    f"{_KERNEL}/snapshots": Snapshots,
+    f"{_KERNEL}/rollback": Rollback,
+    f"{_KERNEL}/fork": Fork,
+    f"{_KERNEL}/egress": Egress,
+    r"openapi\.yaml": Description,
+}

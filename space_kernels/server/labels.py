@@ -1,0 +1,51 @@
+"""What a server notes on a kernel in the daemon, so that a later server can take it up."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+_LABEL = "jupyter-server"
+_VERSION = 1
+_LONGEST = 4096  # the daemon's limit for a label
+
+
+class Place(msgspec.Struct, frozen=True):
+    """Servers in the same place take up each other's kernels."""
+
+    root: str
+    server_name: str
+
+
+class Session(msgspec.Struct, frozen=True):
+    id: str
+    path: str
+    name: str | None
+    type: str | None
+
+
+class Note(msgspec.Struct, frozen=True):
+    place: Place
+    holder: str  # see presence.py
+    kernel_name: str
+    sessions: tuple[Session, ...]
+    version: int = _VERSION
+
+
+def fitted(note: Note) -> Note:
+    """The notebook's session comes first, so it is the consoles that are given up."""
+    while len(note.sessions) > 1 and len(msgspec.json.encode(note)) > _LONGEST:
+        note = msgspec.structs.replace(note, sessions=note.sessions[:-1])
+    return note
+
+
+def read_note(labels: Mapping[str, str]) -> Note | None:
+    try:
+        note = msgspec.json.decode(labels.get(_LABEL, ""), type=Note)
+    except msgspec.DecodeError:
+        return None
+    return note if note.version == _VERSION else None
+
+
+def with_note(labels: Mapping[str, str], note: Note | None) -> dict[str, str]:
+    others = {name: value for name, value in labels.items() if name != _LABEL}
+    return others | ({_LABEL: msgspec.json.encode(note).decode()} if note else {})

@@ -1,0 +1,309 @@
+openapi: 3.1.0
+info:
+  title: space-kernels
+  version: "1"
+  description: >
+    Controls the microVM kernels of one Jupyter server. The server's authorizer is asked for `read`
+    on `kernels` for each GET, and for `write` for each POST. Responses may gain fields.
+servers:
+  - url: .
+security:
+  - token: []
+paths:
+  /kernels:
+    get:
+      operationId: listKernels
+      summary: List this server's microVM kernels
+      responses:
+        "200":
+          description: The kernels.
+          content:
+            application/json:
+              schema: {type: array, items: {$ref: "#/components/schemas/Kernel"}}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "500": {$ref: "#/components/responses/Failed"}
+  /kernels/{id}:
+    parameters: [{$ref: "#/components/parameters/id"}]
+    get:
+      operationId: getKernel
+      summary: Describe a kernel, without waking it
+      responses:
+        "200":
+          description: The kernel.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Kernel"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "500": {$ref: "#/components/responses/Failed"}
+  /kernels/{id}/pause:
+    parameters: [{$ref: "#/components/parameters/id"}]
+    post:
+      operationId: pause
+      summary: Freeze a kernel in memory
+      responses:
+        "200":
+          description: The kernel afterwards.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Kernel"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "500": {$ref: "#/components/responses/Failed"}
+  /kernels/{id}/suspend:
+    parameters: [{$ref: "#/components/parameters/id"}]
+    post:
+      operationId: suspend
+      summary: Save a kernel and free its memory
+      responses:
+        "200":
+          description: The kernel afterwards.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Kernel"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "500": {$ref: "#/components/responses/Failed"}
+  /kernels/{id}/resume:
+    parameters: [{$ref: "#/components/parameters/id"}]
+    post:
+      operationId: resume
+      summary: Wake a kernel, as its next cell would
+      responses:
+        "200":
+          description: The kernel afterwards.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Kernel"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "500": {$ref: "#/components/responses/Failed"}
+  /kernels/{id}/snapshots:
+    parameters: [{$ref: "#/components/parameters/id"}]
+    get:
+      operationId: listSnapshots
+      summary: List a kernel's snapshots
+      responses:
+        "200":
+          description: Oldest first.
+          content:
+            application/json:
+              schema: {type: array, items: {$ref: "#/components/schemas/Snapshot"}}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "500": {$ref: "#/components/responses/Failed"}
+    post:
+      operationId: checkpoint
+      summary: Take a snapshot
+      requestBody:
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/Checkpoint"}
+      responses:
+        "201":
+          description: The snapshot.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Snapshot"}
+        "400": {$ref: "#/components/responses/BadInput"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "500": {$ref: "#/components/responses/Failed"}
+  /kernels/{id}/rollback:
+    parameters: [{$ref: "#/components/parameters/id"}]
+    post:
+      operationId: rollback
+      summary: Return a kernel to one of its snapshots
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/Rollback"}
+      responses:
+        "200":
+          description: Done.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/RolledBack"}
+        "400": {$ref: "#/components/responses/BadInput"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "500": {$ref: "#/components/responses/Failed"}
+  /kernels/{id}/fork:
+    parameters: [{$ref: "#/components/parameters/id"}]
+    post:
+      operationId: fork
+      summary: Fork a kernel into a copy of its notebook
+      description: >
+        Copies the notebook as it was last saved. Also needs `read` and `write` on `contents`,
+        and `write` on `sessions`.
+      requestBody:
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/Fork"}
+      responses:
+        "201":
+          description: The copy has a session on the new kernel.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Forked"}
+        "400": {$ref: "#/components/responses/BadInput"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "409": {$ref: "#/components/responses/Conflict"}
+        "500": {$ref: "#/components/responses/Failed"}
+  /kernels/{id}/egress:
+    parameters: [{$ref: "#/components/parameters/id"}]
+    get:
+      operationId: getEgress
+      summary: List the connections that were blocked
+      responses:
+        "200":
+          description: Newest first, without those that have been allowed since.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Egress"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "500": {$ref: "#/components/responses/Failed"}
+    post:
+      operationId: changeEgress
+      summary: Add a rule to a kernel's policy
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/RuleChange"}
+      responses:
+        "204":
+          description: The rule holds.
+        "400": {$ref: "#/components/responses/BadInput"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "500": {$ref: "#/components/responses/Failed"}
+  /openapi.yaml:
+    get:
+      operationId: getDescription
+      summary: This file
+      responses:
+        "200":
+          description: The description.
+          content:
+            application/yaml:
+              schema: {}
+        "403": {$ref: "#/components/responses/Forbidden"}
+components:
+  securitySchemes:
+    token:
+      type: apiKey
+      in: header
+      name: Authorization
+      description: '`token TOKEN`, or whatever else the Jupyter server accepts.'
+  parameters:
+    id:
+      name: id
+      in: path
+      required: true
+      description: Jupyter's id of the kernel.
+      schema: {type: string}
+  responses:
+    BadInput:
+      description: The request makes no sense.
+      content:
+        application/json:
+          schema: {$ref: "#/components/schemas/Error"}
+    Forbidden:
+      description: No valid token, or the authorizer, the profile or a quota forbids it.
+      content:
+        application/json:
+          schema: {$ref: "#/components/schemas/Error"}
+    NotFound:
+      description: There is no such snapshot or folder, or no such microVM kernel on this server.
+      content:
+        application/json:
+          schema: {$ref: "#/components/schemas/Error"}
+    Conflict:
+      description: The path is taken, or the kernel has no saved notebook.
+      content:
+        application/json:
+          schema: {$ref: "#/components/schemas/Error"}
+    Failed:
+      description: The daemon could not do it.
+      content:
+        application/json:
+          schema: {$ref: "#/components/schemas/Error"}
+  schemas:
+    Error:
+      type: object
+      required: [message]
+      properties:
+        message: {type: string, description: The cause and the fix.}
+    Kernel:
+      type: object
+      required: [id, profile, state, vmm, emulated, busy]
+      properties:
+        id: {type: string}
+        profile: {type: string}
+        state: {type: string, enum: [running, paused, suspended]}
+        vmm: {type: string, examples: [firecracker, qemu]}
+        emulated: {type: boolean, description: Emulation is not a security boundary.}
+        busy: {type: boolean, description: A request is running or waiting.}
+    Snapshot:
+      type: object
+      required: [id, name, created, size]
+      properties:
+        id: {type: string}
+        name: {type: [string, "null"]}
+        created: {type: string, format: date-time}
+        size: {type: integer, description: The bytes that it added to the store.}
+    Checkpoint:
+      type: object
+      additionalProperties: false
+      properties:
+        name: {type: [string, "null"], description: A named snapshot outlives its kernel.}
+    Rollback:
+      type: object
+      additionalProperties: false
+      required: [snapshot]
+      properties:
+        snapshot: {type: string, description: An id or a name.}
+    RolledBack:
+      type: object
+      required: [undo]
+      properties:
+        undo: {type: string, description: The snapshot of the moment before the rollback.}
+    Fork:
+      type: object
+      additionalProperties: false
+      properties:
+        snapshot: {type: [string, "null"], description: "An id or a name. Default: the present."}
+        path: {type: [string, "null"], description: "Default: a free name beside the notebook."}
+    Forked:
+      type: object
+      required: [kernel, path]
+      properties:
+        kernel: {$ref: "#/components/schemas/Kernel"}
+        path: {type: string}
+    Egress:
+      type: object
+      required: [blocked]
+      properties:
+        blocked: {type: array, items: {$ref: "#/components/schemas/Blocked"}}
+    Blocked:
+      type: object
+      required: [time, what, reason, rule, allowable, count]
+      properties:
+        time: {type: string, format: date-time, description: The latest attempt.}
+        what: {type: string, description: "Chosen by the guest, so show it only as text."}
+        reason: {type: string}
+        rule: {type: [string, "null"], description: The rule that would allow it.}
+        allowable: {type: boolean, description: The profile lets this user add that rule.}
+        count: {type: integer}
+    RuleChange:
+      type: object
+      additionalProperties: false
+      minProperties: 1
+      maxProperties: 1
+      properties:
+        allow: {type: string, examples: ["api.example.org"]}
+        deny: {type: string}

@@ -1,0 +1,269 @@
+"""Every answer in this file is also held to openapi.yaml."""
+
+import json
+import re
+from pathlib import Path
+
+import nbformat
+import pytest
+import yaml
+from openapi_core import OpenAPI
+from openapi_core.contrib.requests import RequestsOpenAPIRequest, RequestsOpenAPIResponse
+
+from space_kernels.server import handlers
+from tests.server.support import SMALL, Events, kernel_ids, metric, stop_kernels_of
+from tests.support.host import SMALL as SMALL_SHAPE
+from tests.support.server import API, Server
+
+pytestmark = pytest.mark.slow("firecracker")
+DESCRIPTION = yaml.safe_load(Path(handlers.__file__).with_name("openapi.yaml").read_text())
+OPERATIONS = [
+    (method.upper(), path[1:])
+    for path, item in DESCRIPTION["paths"].items()
+    for method in sorted(item.keys() - {"parameters"})
+]
+AUTHORIZER = """
+from jupyter_server.auth import Authorizer
+
+class RefusesWhatTheTestNames(Authorizer):
+    def is_authorized(self, handler, user, action, resource):
+        return handler.request.headers.get("Refuse") != f"{action} {resource}"
+
+c.ServerApp.authorizer_class = RefusesWhatTheTestNames
+"""
+
+
+def closed(node):
+    """The description lets answers gain fields. Here a field that it lacks is a fault."""
+    if not isinstance(node, dict):
+        return node
+    strict = {"additionalProperties": False} if "properties" in node else {}
+    return {key: closed(value) for key, value in node.items()} | strict
+
+
+@pytest.fixture(scope="module")
+def server(host, tmp_path_factory):
+    root = tmp_path_factory.mktemp("rest")
+    with Server(host.env, root, AUTHORIZER, base_url="/user/a/") as server:
+        yield server
+        assert "Traceback" not in server.log
+    stop_kernels_of(host, root)
+
+
+@pytest.fixture(scope="module")
+def api(server):
+    description = closed(DESCRIPTION) | {"servers": [{"url": server.url + API.rstrip("/")}]}
+    description["components"]["schemas"]["Error"]["properties"]["reason"] = {}  # Jupyter's own
+    openapi = OpenAPI.from_dict(description)
+
+    def api(method, path, body=None, status=200, **options):
+        response = server.request(method, API + path, body, **options)
+        assert response.status_code == status, response.text
+        request = RequestsOpenAPIRequest(response.request)
+        if response.ok:
+            openapi.validate_request(request)
+        openapi.validate_response(request, RequestsOpenAPIResponse(response))
+        return (
+            yaml.safe_load(response.text)
+            if path.endswith("yaml")
+            else json.loads(response.text or "0")
+        )
+
+    return api
+
+
+@pytest.fixture(scope="module")
+def page(server):
+    return server.open("work/a.ipynb", SMALL)
+
+
+@pytest.fixture
+def kernel(page):
+    return f"kernels/{page.id}"
+
+
+def test_the_description_is_served_and_has_exactly_the_routes_that_exist(api):
+    routes = {
+        (method, pattern.replace("([^/]+)", "{id}").replace("\\", ""))
+        for pattern, route in handlers.ROUTES.items()
+        for method in route.SUPPORTED_METHODS
+        if method.lower() in vars(route)
+    }
+    spelled_out = {
+        (method, re.sub(r"\(.*\)", choice, path))
+        for method, path in routes
+        for choice in "".join(re.findall(r"\((.*)\)", path)).split("|")
+    }
+
+    assert spelled_out == set(OPERATIONS)
+    assert api("GET", "openapi.yaml") == DESCRIPTION
+
+
+@pytest.mark.parametrize(("method", "path"), OPERATIONS)
+def test_every_route_refuses_a_caller_with_no_token_or_no_right(api, page, method, path):
+    path = path.format(id=page.id)
+    # With a matching pair, it is authentication that refuses and not the check for forgery.
+    no_forgery = {"Cookie": "_xsrf=ab", "X-XSRFToken": "ab"}
+    action = "read" if method == "GET" else "write"
+
+    for headers in (no_forgery, no_forgery | {"Authorization": "token wrong"}):
+        assert api(method, path, status=403, token=False, headers=headers)["message"] == "Forbidden"
+    refusal = api(method, path, status=403, headers={"Refuse": f"{action} kernels"})
+    assert f"not authorized to {action}" in refusal["message"]
+
+
+@pytest.mark.parametrize("right", ["read contents", "write contents", "write sessions"])
+def test_a_fork_needs_the_rights_to_files_and_sessions_too(api, kernel, right):
+    api("POST", f"{kernel}/fork", status=403, headers={"Refuse": right})
+
+
+def test_routes_reach_only_this_servers_microvm_kernels(api, server, page, start):
+    local = server.open("local.ipynb", "python3")
+    bodies = {"rollback": {"snapshot": "a"}, "egress": {"deny": "a.test"}}
+
+    for other in (local.id, start("small").id, page.id[:8], "100%25"):
+        for method, path in (each for each in OPERATIONS if "{id}" in each[1]):
+            body = bodies.get(path.rpartition("/")[2]) if method == "POST" else None
+            answer = api(method, path.format(id=other), body, status=404)
+            assert "This server has no microVM kernel" in answer["message"]
+    assert [each["id"] for each in api("GET", "kernels")] == [page.id]
+    server.call("DELETE", f"api/sessions/{local.session_id}")
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "status", "said"),
+    [
+        ("snapshots", b"{", 400, "truncated"),
+        ("snapshots", b"[]", 400, "Expected `object`"),
+        ("snapshots", b'{"name": "\xff"}', 400, "body is wrong"),
+        ("snapshots", b'{"nmae": "a"}', 400, "nmae"),
+        ("snapshots", b'{"name": "100%\\n"}', 400, "'100%\\n' cannot name"),
+        ("rollback", b"", 400, "`snapshot`"),
+        ("rollback", b'{"snapshot": "absent"}', 404, "absent"),
+        ("fork", b'{"snapshot": "absent"}', 404, "absent"),
+        ("fork", b'{"path": "work/a.ipynb"}', 409, "exists already"),
+        ("fork", b'{"path": "work/../../b.ipynb"}', 400, "below the server's root"),
+        ("fork", b'{"path": "work"}', 400, ".ipynb"),
+        ("fork", b'{"path": "absent/b.ipynb"}', 404, "no folder 'absent'"),
+        ("egress", b"{}", 400, "either"),
+        ("egress", b'{"allow": "a.test", "deny": "a.test"}', 400, "either"),
+        ("egress", b'{"allow": "a.test:port"}', 400, "port"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause(api, kernel, route, body, status, said):
+    assert said in api("POST", f"{kernel}/{route}", data=body, status=status)["message"]
+
+
+def test_looking_is_not_activity(api, server, page):
+    page.run("pass")
+    server.sessions()
+    before = server.call("GET", "api/status")["last_activity"]
+
+    for method, path in OPERATIONS:
+        if method == "GET":
+            api(method, path.format(id=page.id))
+
+    assert server.call("GET", "api/status")["last_activity"] == before
+
+
+@pytest.mark.vm
+def test_changes_of_state_show_in_answers_events_and_metrics(api, server, host, page, kernel):
+    events, suspensions = Events(server), {"action": "suspended"}
+    before = metric(server, "space_kernels_server_actions_total", **suspensions)
+
+    for action, event, state in [
+        ("pause", "paused", "paused"),
+        ("suspend", "suspended", "suspended"),
+        ("resume", "resumed", "running"),
+    ]:
+        assert api("POST", f"{kernel}/{action}")["state"] == state
+        assert events.next() == (page.id, event, state)
+        api("GET", f"{kernel}/snapshots"), api("GET", f"{kernel}/egress")
+        assert api("GET", kernel)["state"] == state
+        assert metric(server, "space_kernels_server_kernels", state=state) == 1
+
+    assert api("GET", kernel)["emulated"] == (host.lane == "qemu")
+    assert metric(server, "space_kernels_server_actions_total", **suspensions) == before + 1
+    assert metric(server, "space_kernels_server_start_seconds_count") == 1
+
+
+@pytest.mark.vm
+def test_a_rollback_can_be_undone(api, page, kernel):
+    page.run("x = 'early'")
+    snapshot = api("POST", f"{kernel}/snapshots", {"name": "<b>100%</b>"}, 201)
+    page.run("x = 'late'")
+
+    undo = api("POST", f"{kernel}/rollback", {"snapshot": "<b>100%</b>"})["undo"]
+
+    assert page.value("x") == "early"
+    *_, named, last = api("GET", f"{kernel}/snapshots")
+    assert (named, last["id"]) == (snapshot, undo)
+    api("POST", f"{kernel}/rollback", {"snapshot": undo})
+    assert page.value("x") == "late"
+
+
+@pytest.mark.vm
+def test_a_fork_is_a_copy_of_the_notebook_with_a_kernel_of_its_own(api, server, host, page, kernel):
+    saved = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell("x")])
+    nbformat.write(saved, server.root / "work/a.ipynb")
+    (server.root / "work/a-fork1.ipynb").write_text("the user's own")
+    page.run("x = 'early'")
+    snapshot = api("POST", f"{kernel}/snapshots", status=201)["id"]
+    page.run("x = 'late'")
+
+    now = api("POST", f"{kernel}/fork", {}, 201)
+    then = api("POST", f"{kernel}/fork", {"snapshot": snapshot, "path": "b.ipynb"}, 201)
+
+    assert (now["path"], then["path"]) == ("work/a-fork2.ipynb", "b.ipynb")
+    for fork, value in ((now, "late"), (then, "early")):
+        copy = server.open(fork["path"])
+        assert nbformat.read(server.root / fork["path"], 4).cells[0].source == "x"
+        assert (copy.id, copy.value("x")) == (fork["kernel"]["id"], value)
+        assert fork["path"] in str(host.describe(copy.id)["labels"])
+        copy.run("x = None")
+        server.call("DELETE", f"api/sessions/{copy.session_id}")
+    assert page.value("x") == "late"
+
+
+@pytest.mark.vm
+def test_a_fork_whose_copy_fails_leaves_no_kernel(api, host, kernel):
+    before = kernel_ids(host)
+
+    api("POST", f"{kernel}/fork", {"path": ".hidden.ipynb"}, 400)
+
+    assert kernel_ids(host) == before
+
+
+def test_a_kernel_with_no_notebook_cannot_be_forked_into_one(api, server):
+    bare = server.call("POST", "api/kernels", {"name": SMALL, "path": ""})["id"]
+
+    assert "no saved notebook" in api("POST", f"kernels/{bare}/fork", status=409)["message"]
+    server.call("DELETE", f"api/kernels/{bare}")
+
+
+@pytest.mark.vm
+def test_a_blocked_connection_is_listed_until_it_is_allowed(api, server, page, kernel):
+    events = Events(server)
+    reaches = "subprocess.run(['curl', '-sf', 'https://allowed.test/']).returncode == 0"
+    assert not page.value(reaches, "import subprocess")
+    events.wait_for(page.id, "blocked")
+
+    [blocked] = api("GET", f"{kernel}/egress")["blocked"]
+    assert (blocked["rule"], blocked["allowable"]) == ("allowed.test", True)
+    api("POST", f"{kernel}/egress", {"allow": blocked["rule"]}, 204)
+
+    assert page.value(reaches)
+    assert api("GET", f"{kernel}/egress") == {"blocked": []}
+    api("POST", f"{kernel}/egress", {"deny": "allowed.test"}, 204)
+    assert not page.value(reaches)
+    assert not api("GET", f"{kernel}/egress")["blocked"][0]["allowable"]
+
+
+@pytest.mark.vm
+def test_a_rule_that_the_profile_does_not_permit_is_refused(api, server, host):
+    with host.also(f'[profiles.strict]\n{SMALL_SHAPE}pool = 0\nmay_allow = ["a.test"]\n'):
+        page = server.open("strict.ipynb", "space-strict")
+
+        api("POST", f"kernels/{page.id}/egress", {"allow": "b.test"}, 403)
+        api("POST", f"kernels/{page.id}/egress", {"allow": "a.test"}, 204)
+        server.call("DELETE", f"api/sessions/{page.session_id}")
