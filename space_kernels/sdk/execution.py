@@ -61,7 +61,7 @@ class Execution:
         self._cell: _Request | None = None
         # A kernel answers in order, so this one's answer shows that all before it is over.
         self._probe: _Request | None = None
-        self._subscribed = self._dead = self._interrupted = False
+        self._subscribed = self._dead = self._interrupted = self._knows_of_rollback = False
         self._heard = self._reached = time.monotonic()
 
     async def run(self, code: str) -> Result:
@@ -72,6 +72,7 @@ class Execution:
             options = {"silent": False, "store_history": True, "user_expressions": {}}
             content = {"code": code, "allow_stdin": False, "stop_on_error": False, **options}
             self._probe = None
+            self._knows_of_rollback, self._remote.rolled_back = self._remote.rolled_back, False
             self._cell = cell = _Request(self._channels.send("execute_request", content))
             try:
                 await self._follow(cell)
@@ -158,6 +159,8 @@ class Execution:
         for request in (self._cell, self._probe):
             if request and request.id == message.parent_id:
                 content = _content(message)
+                if self._is_old_news(message, content):
+                    return
                 request.note(message.type, content)
                 output = request is self._cell and self._outputs.add(message.type, content)
                 if output and self._on_output:
@@ -165,6 +168,12 @@ class Execution:
                     if inspect.isawaitable(outcome):
                         await outcome
                 self._heard = self._reached = time.monotonic()
+
+    def _is_old_news(self, message: Message, content: dict[str, Any]) -> bool:
+        """The daemon tells the next cell of a rollback, which is no news to its own caller."""
+        is_notice = message.header.get("username") == "space-kernels"
+        of_rollback = is_notice and str(content.get("text")).startswith("A rollback was asked for")
+        return of_rollback and self._knows_of_rollback
 
     async def _look_into_silence(self) -> None:
         try:

@@ -149,7 +149,9 @@ class AsyncKernel:
 
     async def rollback(self, snapshot: Snapshot | str) -> str:
         """Return to a snapshot, or its id or name. The id that this returns undoes it."""
-        return str(await self._remote.call("rollback", snapshot=_reference(snapshot)))
+        undo: str = await self._remote.call("rollback", snapshot=_reference(snapshot))
+        self._unchecked.rolled_back = True
+        return undo
 
     async def fork(
         self, count: int = 1, *, snapshot: Snapshot | str | None = None, lasting: bool = False

@@ -15,6 +15,7 @@ class Remote:
     def __init__(self, client: Client, kernel_id: str) -> None:
         self.client, self.id = client, kernel_id
         self.connection: dict[str, Any] = {}
+        self.rolled_back = False  # by this handle, since its last cell began
         self._lease: Response | None = None
 
     async def take_lease(self, call: str, **arguments: Any) -> Any:

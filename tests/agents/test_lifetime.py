@@ -65,7 +65,9 @@ def test_a_rollback_can_be_undone_and_ends_a_running_cell(begin):
     result = kernel.run(spin, on_output=lambda out: "text" in out and kernel.rollback("one"))
 
     assert result.error.name == "KernelRewound"
-    assert kernel.run("x").outputs[-1].data == {"text/plain": "1"}
+    assert kernel.run("x").text == "1"
+    space_kernels.attach(kernel.id).rollback("one")
+    assert "A rollback was asked for" in kernel.run("x").text
 
 
 @pytest.mark.vm
