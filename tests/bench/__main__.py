@@ -1,50 +1,113 @@
-"""Usage: python -m tests.bench --lane LANE [--rounds N] [SUITE...]"""
+"""Measures one lane, and writes each suite's rows to .cache/results/ as soon as it has them."""
 
 import argparse
 import contextlib
-import importlib
+import datetime
 import json
 import os
 import tempfile
 
+from space_kernels.revision import revision
 from space_kernels.vmm.host import cpu
-from tests.bench.measure import as_line
+from tests.bench import files, latency, proxy, snapshots, throughput
+from tests.bench.measure import FEW_ROUNDS, TARGETS, Plan, as_line
 from tests.support.cache import RESULTS
 from tests.support.host import VCPUS, running_host
+from tests.support.notebook import Notebook
 
-SUITES = ["latency", "snapshots", "files", "proxy"]
-PROFILES = f"""
-[profiles.python]
-{VCPUS}
+# The rows of one suite share their samples of the baseline.
+SUITES = {
+    ("hit", "miss", "memory"): latency.starts,
+    ("nbclient",): latency.notebooks,
+    ("plot",): latency.plots,
+    ("round-trip",): throughput.round_trips,
+    ("large-output", "many-messages"): throughput.outputs,
+    ("fork",): snapshots.forks,
+    ("snapshots",): snapshots.rows,
+    ("files",): files.rows,
+    ("proxy",): proxy.rows,
+    ("idle",): latency.idle_starts,  # last, since its large pool stays
+}
+ROWS = [row for rows in SUITES for row in rows]
 
-[profiles.unpooled]
-{VCPUS}
-pool = 0
+
+def read_options():
+    parser = argparse.ArgumentParser("python -m tests.bench", description=__doc__)
+    parser.add_argument("--lane", choices=["process", "qemu", "firecracker"], required=True)
+    parser.add_argument("--rounds", type=int, default=20, help="samples of a row with a target")
+    parser.add_argument("--idle", type=float, default=300, help="seconds that the idle row waits")
+    parser.add_argument(
+        "rows",
+        nargs="*",
+        metavar="ROW[=ROUNDS]",
+        help=f"any of {', '.join(ROWS)}, or `targets` for all that have one in this lane. "
+        "The default is `targets` and the rows that have no target in any lane.",
+    )
+    options = parser.parse_args()
+    options.wanted = {}
+    for word in options.rows or ["targets", *(row for row in ROWS if row not in TARGETS)]:
+        name, _, count = word.partition("=")
+        if name not in (*ROWS, "targets") or not (count or "1").isdigit():
+            parser.error(f"{word!r} is not ROW or ROW=ROUNDS. The rows are {', '.join(ROWS)}.")
+        targets = [row for row, lanes in TARGETS.items() if options.lane in lanes]
+        for row in targets if name == "targets" else [name]:
+            options.wanted[row] = int(count or (options.rounds if row in TARGETS else FEW_ROUNDS))
+    return options
+
+
+def profiles(plan):
+    """The defaults, with a network policy. The process lane has no network and no snapshots."""
+    common = 'checkpoint_every = "off"' if plan.lane == "process" else 'allow = ["allowed.test"]'
+    by_hand = "" if plan.lane == "process" else 'checkpoint_every = "off"'
+    return f"""
+[profiles]
+python = {{ {VCPUS}, {common} }}
+unpooled = {{ {VCPUS}, {common}, pool = 0 }}
+idle = {{ {VCPUS}, {common}, pool = {plan.rounds.get("idle", 0)} }}
 
 [profiles.by-hand]  # so that no snapshot begins in the middle of a measurement
 {VCPUS}
 pool = 0
-checkpoint_every = "off"
+{by_hand}
 """
 
-parser = argparse.ArgumentParser()
-parser.add_argument("--lane", choices=["process", "qemu", "firecracker"], required=True)
-parser.add_argument("--rounds", type=int, default=20)
-parser.add_argument("suites", nargs="*", default=SUITES)
-options = parser.parse_args()
 
-machine = "the emulated KVM test host" if os.environ.get("SPACE_TEST_HOST") else cpu()["model name"]
-print(f"Lane {options.lane}, on {machine}, {os.cpu_count()} cores")
-rows = []
-with (
-    running_host(options.lane, PROFILES) as host,
-    tempfile.TemporaryDirectory() as folder,
-    contextlib.chdir(folder),
-):
-    for suite in options.suites:
-        for row in importlib.import_module(f"tests.bench.{suite}").rows(host, options.rounds):
-            print(" ", as_line(row), flush=True)
-            rows.append(row)
-RESULTS.mkdir(parents=True, exist_ok=True)
-report = {"lane": options.lane, "machine": machine, "rows": rows}
-(RESULTS / f"bench-{options.lane}.json").write_text(json.dumps(report, indent=1))
+def check_that_all_is_switched_on(host):
+    with contextlib.closing(Notebook("python")) as notebook:
+        notebook.run("open('written', 'w').close()")
+        assert os.path.exists("written")
+        if host.lane != "process":
+            notebook.run("import urllib.request as u; u.urlopen('http://allowed.test').close()")
+
+
+def main():
+    options = read_options()
+    plan = Plan(options.lane, {row: n for row, n in options.wanted.items() if n}, options.idle)
+    emulated = os.environ.get("SPACE_TEST_HOST")
+    about = {
+        "format": 1,
+        "lane": plan.lane,
+        "machine": "the emulated KVM test host" if emulated else cpu()["model name"],
+        "cores": os.cpu_count(),
+        "revision": revision(),
+        "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+    }
+    print("Lane {lane}, on {machine}, {cores} cores".format(**about), flush=True)
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    with (
+        running_host(plan.lane, profiles(plan)) as host,
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.chdir(folder),
+    ):
+        check_that_all_is_switched_on(host)
+        for names, suite in SUITES.items():
+            if chosen := [name for name in names if name in plan.rounds]:
+                rows = []
+                for row in suite(host, plan):
+                    print(" ", as_line(row), flush=True)
+                    rows.append(row)
+                report = RESULTS / f"bench-{plan.lane}-{'+'.join(chosen)}.json"
+                report.write_text(json.dumps({**about, "rows": rows}, indent=1))
+
+
+main()

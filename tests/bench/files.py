@@ -5,7 +5,7 @@ import functools
 import os
 from pathlib import Path
 
-from tests.bench.measure import FEW_ROUNDS, compare
+from tests.bench.measure import compare
 from tests.support.notebook import Notebook
 
 GUEST = """
@@ -53,7 +53,7 @@ def peak_mib(pid):
     return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) >> 10
 
 
-def rows(host, rounds):
+def rows(host, plan):
     if host.lane == "process":  # which uses the real folder
         return
     with contextlib.closing(Notebook("by-hand")) as notebook:
@@ -64,6 +64,6 @@ def rows(host, rounds):
                 functools.partial(notebook.value, f"timed({function}, {folder!r})")
                 for folder in (os.getcwd(), "/var/tmp")
             )
-            yield compare(work, ours, own_disk, FEW_ROUNDS, against="the guest's disk")
+            yield compare(work, ours, own_disk, plan.rounds["files"], against="the guest's disk")
         after = peak_mib(host.daemon.pid)
         yield {"work": "The daemon's peak memory", "before_mib": before, "after_mib": after}

@@ -1,31 +1,84 @@
 """Times our side and a baseline in turns, so that both meet the same noise."""
 
+import math
 import os
 import statistics
+from dataclasses import dataclass
 
-# For work that takes minutes under two layers of emulation.
+# For rows with no target, whose work takes minutes under two layers of emulation.
 FEW_ROUNDS = 1 if os.environ.get("SPACE_TEST_HOST") else 3
+# The most that each row's ratio to its baseline should be, by lane.
+TARGETS = {
+    "hit": {"process": 0.06, "firecracker": 0.07, "qemu": 0.25},
+    "idle": {"firecracker": 0.07, "qemu": 0.25},
+    "miss": {"firecracker": 0.40, "qemu": 1.2},
+    "plot": {"firecracker": 0.20},
+    "nbclient": {"process": 0.15},
+    "round-trip": {"process": 1.3},
+    "large-output": {"process": 1.5},
+    "many-messages": {"process": 1.5},
+    "memory": {"firecracker": 0.5},
+    "fork": {"firecracker": 0.5},
+}
+FEWEST_ROUNDS, WIDEST_SPREAD = 20, 1.5
+LOCAL_KERNEL = "local ipykernel"
+_SCALES = {"ms": 1000, "MiB": 2**-20}
 
 
-def summary(samples):
-    milliseconds = sorted(1000 * sample for sample in samples)
-    p90 = milliseconds[max(0, round(0.9 * len(milliseconds)) - 1)]
-    return {"median_ms": round(statistics.median(milliseconds), 1), "p90_ms": round(p90, 1)}
+@dataclass(frozen=True)
+class Plan:
+    lane: str
+    rounds: dict[str, int]  # of each row that is wanted
+    idle_seconds: float
+
+    def row(self, name, work, ours, baseline, **options):
+        target = TARGETS[name].get(self.lane)
+        return {"name": name, "target": target, **compared(work, ours, baseline, **options)}
 
 
-def compare(work, ours, baseline, rounds, against="local ipykernel", warm_up=0):
-    """Each function returns seconds. The `warm_up` rounds are thrown away."""
-    pairs = [(ours(), baseline()) for _ in range(rounds + warm_up)][warm_up:]
-    mine, theirs = map(summary, zip(*pairs, strict=True))
-    ratio = round(mine["median_ms"] / theirs["median_ms"], 3)
+def in_turns(rounds, *sides, warm_up=1):
+    """The samples of each side. A warm-up compiles bytecode and fills the page cache."""
+    turns = [[side() for side in sides] for _ in range(warm_up + rounds)]
+    return list(zip(*turns[warm_up:], strict=True))
+
+
+def summary(samples, unit="ms"):
+    values = [round(_SCALES[unit] * sample, 2) for sample in samples]
+    p90 = sorted(values)[math.ceil(0.9 * len(values)) - 1]
+    return {"median": round(statistics.median(values), 2), "p90": p90, "samples": values}
+
+
+def compared(work, ours, baseline, against=LOCAL_KERNEL, unit="ms"):
+    """The samples are in seconds, or in bytes."""
     return {
         "work": work,
         "against": against,
-        "rounds": rounds,
-        "ours": mine,
-        "baseline": theirs,
-        "ratio": ratio,
+        "unit": unit,
+        "rounds": len(ours),
+        "ours": summary(ours, unit),
+        "baseline": summary(baseline, unit),
+        "ratio": round(statistics.median(ours) / statistics.median(baseline), 3),
     }
+
+
+def compare(work, ours, baseline, rounds, against):
+    """Each function returns seconds."""
+    return compared(work, *in_turns(rounds, ours, baseline, warm_up=0), against)
+
+
+def verdict(row):
+    if not row.get("target"):
+        return ""
+    faults = {
+        "missed": row["ratio"] > row["target"],
+        "p90 too high": row["ours"]["p90"] > WIDEST_SPREAD * row["ours"]["median"],
+        "too few samples": row["rounds"] < FEWEST_ROUNDS,
+    }
+    return ", ".join(fault for fault, found in faults.items() if found) or "met"
+
+
+def figures(row, side):
+    return "{median:,.1f} {} (p90 {p90:,.1f})".format(row["unit"], **row[side])
 
 
 def as_line(row):
@@ -33,7 +86,6 @@ def as_line(row):
         return ", ".join(
             f"{value}" if key == "work" else f"{key} {value}" for key, value in row.items()
         )
-    ours, baseline = (
-        f"{row[side]['median_ms']} ms (p90 {row[side]['p90_ms']})" for side in ("ours", "baseline")
-    )
-    return f"{row['work']}: {ours}; {row['against']}: {baseline}; ratio {row['ratio']}"
+    sides = f"{figures(row, 'ours')}; {row['against']}: {figures(row, 'baseline')}"
+    target = f"; target {row['target']}: {verdict(row)}" if row.get("target") else ""
+    return f"{row['work']}: {sides}; ratio {row['ratio']}{target}"

@@ -68,9 +68,11 @@ def measure(size=10**9, rounds=3):
         return figures | {"peak_mib": _peak_mib(), "peak_growth_mib": _peak_mib() - before}
 
 
-def rows(host, rounds):
+def rows(host, plan):
     if host.lane == "process":  # natively, with a veth in place of the VM
-        figures = {name: round(value, 2) for name, value in measure().items()}
+        figures = {
+            name: round(value, 2) for name, value in measure(rounds=plan.rounds["proxy"]).items()
+        }
         yield {"work": "The egress proxy", **figures}
 
 

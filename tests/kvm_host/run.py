@@ -20,7 +20,7 @@ from space_kernels.images import cpio
 from space_kernels.images.build import SEARCH_PATH
 from space_kernels.vmm import base, host, qemu, release
 from tests.kvm_host import parts
-from tests.support.cache import CACHE, REPOSITORY, RESULTS, link_images
+from tests.support.cache import CACHE, LIBRARY, REPOSITORY, RESULTS, link_images
 
 MEMORY = "8G"
 # check=off: QEMU would list each of the real processor's features that it cannot emulate.
@@ -30,9 +30,18 @@ COMMAND = """
 export PATH=/work/bin:{path} NO_COLOR=1 HOME=/root LANG=C.UTF-8 PYTHONPATH=/work/repo:/work/site
 # Emulated vector instructions are far slower than OpenSSL's plain code.
 export OPENSSL_ia32cap='~0x1000020000000000:0' SPACE_TEST_HOST=emulated
+export SPACE_IMAGE_PACKAGES=/work/packages
 cd /work/repo
 python -u {arguments} < /dev/null
 """
+
+
+def stage_image_packages(folder):
+    """For the baseline of the benchmark that plots. The test host has the image's Python."""
+    disk, root = LIBRARY.find("default").folder / "root.disk", folder.with_name("image")
+    packages = "opt/space/python/lib/python3*/site-packages"
+    programs.run("Unpacking the image's packages", ["unsquashfs", "-d", root, disk, packages])
+    folder.symlink_to(next(root.glob(packages)).relative_to(folder.parent))
 
 
 def stage(folder, arguments):
@@ -49,6 +58,8 @@ def stage(folder, arguments):
     for name in ("METADATA", "entry_points.txt"):
         (folder / "site/space_kernels-0.dist-info" / name).write_text(installed.read_text(name))
     files.link_or_copy(parts.firecracker(), folder / "bin/firecracker")
+    if "tests.bench" in arguments:
+        stage_image_packages(folder / "packages")
     (folder / "command").write_text(
         COMMAND.format(path=SEARCH_PATH, arguments=shlex.join(arguments))
     )
