@@ -12,6 +12,7 @@ from space_kernels.link.streams import LinkError, Sender, Stream
 Dial = Callable[[], Awaitable[socket.socket]]
 _FIRST_PATIENCE, _MOST_PATIENCE = 1.0, 8.0
 _LARGE_MESSAGE = 16 * 2**20
+_SCRATCH = memoryview(bytearray(2**18))  # a fresh one for each read would cost page faults
 _COSTLY_READ_SECONDS = 0.01
 
 
@@ -86,9 +87,10 @@ class Connection:
         assert self._socket
         was_connected, began = self.endpoint.connected, time.thread_time()
         try:
-            if not (data := self._socket.recv(2**18)):
+            if not (size := self._socket.recv_into(_SCRATCH)):
                 raise ConnectionResetError
-            self.endpoint.receive(data)
+            if not self.endpoint.receive(_SCRATCH[:size]):
+                return
         except BlockingIOError:
             return
         except OSError:

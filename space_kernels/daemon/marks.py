@@ -58,7 +58,8 @@ class AdoptedEndpoint(HostEndpoint):
                 if not 0 <= received - acknowledged <= WINDOW:
                     raise LinkError("an acknowledgement is out of range")
                 sender.acknowledged = acknowledged
-                sender.backlog[:0] = bytes(received - acknowledged)  # it has these: never resent
+                # It has these bytes, so they are never sent.
+                sender.backlog = bytes(received - acknowledged) + sender.backlog
             super()._resume(offsets)
         else:
             self.epoch, self.calls_taken = os.urandom(len(self.epoch)), 0
@@ -99,7 +100,7 @@ class Marks:
         offsets = [
             offset
             for in_, out in zip(link.receivers, link.senders, strict=True)
-            for offset in (_taken(in_), in_.acknowledged, out.acknowledged + len(out.backlog))
+            for offset in (_taken(in_), in_.acknowledged, out.acknowledged + out.kept)
         ]
         taken = max(offsets[3 * Stream.FILES], self._taken_before)
         if self._open_calls:

@@ -223,7 +223,8 @@ class Sandbox:
         self._on_data()
 
     def receive(self, stream: Stream) -> Message | None:
-        return next(self._messages(stream), None)
+        is_quiet = self.connection.endpoint.is_quiet(stream)
+        return None if is_quiet else next(self._messages(stream), None)
 
     def _messages(self, stream: Stream) -> Iterator[Message]:
         for parts in self._arrivals(stream):

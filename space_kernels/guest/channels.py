@@ -1,5 +1,6 @@
 """The agent's ZMQ sockets to the kernel. Clients' identities ride along as extra routing frames."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import cast
@@ -16,9 +17,20 @@ _STREAMS = (Stream.CONTROL, Stream.STDIN, Stream.SHELL, Stream.IOPUB)
 # Past this, output waits in the kernel's memory and not in the agent's.
 _LARGEST_BACKLOG = 16 * 2**20
 _BATCH = 64
+_LARGEST_QUOTED, _PARTS_QUOTED = 2**16, 16
 # Plain numbers: arithmetic on pyzmq's enums is slow enough to show under emulation.
 _EVENTS, _POLLIN, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE)
-_send, _get = zmq.backend.Socket.send, zmq.backend.Socket.get
+_send, _recv, _get = zmq.backend.Socket.send, zmq.backend.Socket.recv, zmq.backend.Socket.get
+
+
+def _receive(socket: "zmq.Socket[bytes]") -> list[memoryview]:
+    """As recv_multipart, without a copy of each part or an enum for each question."""
+    parts = []
+    while True:
+        frame = _recv(socket, 0, False)
+        parts.append(frame.buffer)
+        if not frame.more:
+            return parts
 
 
 class Channels:
@@ -39,6 +51,7 @@ class Channels:
         socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
         socket.linger, socket.sndhwm, socket.reconnect_ivl = 0, 0, 25
         if stream is Stream.IOPUB:
+            socket.rcvhwm = _BATCH  # ZMQ counts messages, however large
             socket.subscribe(b"")
         else:
             socket.identity = b"agent"  # input() finds its client by the identity seen on shell
@@ -65,16 +78,19 @@ class Channels:
                 if not cast(int, _get(socket, _EVENTS)) & _POLLIN:
                     self._stirred.remove(stream)
                     break
-                self._forward(stream, socket.recv_multipart())
+                self._forward(stream, _receive(socket))
             else:
                 more = True
         return more
 
-    def _forward(self, stream: Stream, parts: list[bytes]) -> None:
+    def _forward(self, stream: Stream, parts: list[memoryview]) -> None:
         try:
             self._link.send(stream, parts)
         except MessageTooLargeError:
-            self._link.send(stream, too_large_notice(Message.from_wire(parts)).to_wire())
+            # Only its headers are needed. Process 1 must outlive a message that has none.
+            start = [bytes(part[:_LARGEST_QUOTED]) for part in parts[:_PARTS_QUOTED]]
+            with contextlib.suppress(ValueError, RecursionError):
+                self._link.send(stream, too_large_notice(Message.from_wire(start)).to_wire())
 
     def close(self) -> None:
         self._stirred.update(_STREAMS)

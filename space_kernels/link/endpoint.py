@@ -13,7 +13,15 @@ import os
 import struct
 from collections.abc import Callable, Sequence
 
-from space_kernels.link.streams import LARGEST_MESSAGE, LinkError, Receiver, Sender, Stream
+from space_kernels.link.streams import (
+    LARGEST_MESSAGE,
+    LEAST_GRANT,
+    LinkError,
+    Piece,
+    Receiver,
+    Sender,
+    Stream,
+)
 
 VSOCK_PORT = 1024
 LARGEST_PAYLOAD = 2**17
@@ -40,11 +48,16 @@ class Endpoint:
         self.senders = [Sender(LARGEST_MESSAGE[stream]) for stream in Stream]
         self.receivers = [Receiver(LARGEST_MESSAGE[stream]) for stream in Stream]
 
-    def send(self, stream: Stream, parts: Sequence[bytes]) -> None:
+    def send(self, stream: Stream, parts: Sequence[Piece]) -> None:
         self.senders[stream].add(parts)
 
     def backlog(self, stream: Stream) -> int:
-        return len(self.senders[stream].backlog)
+        return self.senders[stream].kept
+
+    def is_quiet(self, stream: Stream) -> bool:
+        """True if `next_message` would do nothing. This costs much less."""
+        receiver = self.receivers[stream]
+        return not receiver.inbox and receiver.received - receiver.acknowledged < LEAST_GRANT
 
     def next_message(self, stream: Stream) -> list[bytes] | None:
         """A consumer that stops calling this holds back that stream's sender, and no other."""
@@ -56,15 +69,14 @@ class Endpoint:
 
     def data_to_send(self) -> bytes:
         """The next bytes for the pipe. Ask only when it has room, or priorities mean nothing."""
-        pieces: list[bytes | bytearray] = [self._urgent]
+        pieces: list[Piece | bytearray] = [self._urgent]
         self._urgent = bytearray()
         if self.connected:
             for stream, sender in enumerate(self.senders):
                 offset = sender.sent
-                if offset - sender.acknowledged < len(sender.backlog) and (
-                    payload := sender.take(LARGEST_PAYLOAD)
-                ):
-                    pieces += _HEADER.pack(_DATA, stream, len(payload), offset), payload, self._tag
+                if sender.unsent and (payload := sender.take(LARGEST_PAYLOAD)):
+                    header = _HEADER.pack(_DATA, stream, sender.sent - offset, offset)
+                    pieces += header, *payload, self._tag
         return b"".join(pieces)
 
     def connection_lost(self) -> None:
@@ -72,10 +84,13 @@ class Endpoint:
         self._incoming.clear()
         self._urgent.clear()
 
-    def receive(self, data: bytes) -> None:
+    def receive(self, data: Piece) -> bool:
+        """False if the bytes completed nothing."""
         self._incoming += data
+        completed = False
         while self._incoming and (self._read_frame() if self.connected else self._read_greeting()):
-            pass
+            completed = True
+        return completed
 
     def _read_frame(self) -> bool:
         incoming = self._incoming

@@ -6,11 +6,14 @@ acknowledges only while its consumer keeps up, so one acknowledgement is also th
 
 import enum
 import struct
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 WINDOW = 4 * 2**20
+LEAST_GRANT = WINDOW // 4
 MOST_PARTS = 4096
+_LARGEST_JOINED = 2**15
 _PREFIX = struct.Struct("<II")  # bytes that follow, number of parts
 
 
@@ -40,37 +43,73 @@ LARGEST_MESSAGE = dict.fromkeys(Stream, LARGEST_JUPYTER_MESSAGE) | {
 }
 
 
-@dataclass
-class Sender:
-    largest: int
-    acknowledged: int = 0
-    sent: int = 0
-    backlog: bytearray = field(default_factory=bytearray)  # starts at `acknowledged`
+Piece = bytes | memoryview
 
-    def add(self, parts: Sequence[bytes]) -> None:
-        lengths = [len(part) for part in parts]
+
+def _split_off(pieces: deque[Piece], most: int) -> list[Piece]:
+    """Removes up to `most` bytes from the front, and copies none."""
+    front = []
+    while pieces and most > 0:
+        piece = pieces.popleft()
+        if len(piece) > most:
+            view = memoryview(piece)
+            piece = view[:most]
+            pieces.appendleft(view[most:])
+        front.append(piece)
+        most -= len(piece)
+    return front
+
+
+class Sender:
+    """It keeps pieces, because one buffer would be copied whole again and again as it slid."""
+
+    def __init__(self, largest: int) -> None:
+        self.largest = largest
+        self.acknowledged = self.sent = 0
+        self.kept = 0  # bytes, from `acknowledged` on
+        self.unsent: deque[Piece] = deque()
+        self._in_flight: deque[Piece] = deque()
+
+    @property
+    def backlog(self) -> bytes:
+        """A copy of all that is kept. Set it only while none of it is in flight."""
+        return b"".join((*self._in_flight, *self.unsent))
+
+    @backlog.setter
+    def backlog(self, data: bytes) -> None:
+        assert not self._in_flight
+        self.unsent, self.kept = deque([data] if data else []), len(data)
+
+    def add(self, parts: Sequence[Piece]) -> None:
+        lengths = list(map(len, parts))
         size = 4 * len(lengths) + sum(lengths)
         if size > self.largest or len(lengths) > MOST_PARTS:
             raise MessageTooLargeError(size)
-        self.backlog += struct.pack(f"<II{len(lengths)}I", size, len(lengths), *lengths)
-        for part in parts:
-            self.backlog += part
+        prefix = struct.pack(f"<II{len(lengths)}I", size, len(lengths), *lengths)
+        if size <= _LARGEST_JOINED:
+            self.unsent.append(b"".join((prefix, *parts)))
+        else:
+            self.unsent += prefix, *filter(len, parts)
+        self.kept += _PREFIX.size + size
 
-    def take(self, most: int) -> bytearray:
-        start = self.sent - self.acknowledged
-        piece = self.backlog[start : min(start + most, WINDOW)]
-        self.sent += len(piece)
-        return piece
+    def take(self, most: int) -> list[Piece]:
+        pieces = _split_off(self.unsent, min(most, self.acknowledged + WINDOW - self.sent))
+        self._in_flight += pieces
+        self.sent += sum(map(len, pieces))
+        return pieces
 
     def acknowledge(self, offset: int) -> None:
         if not self.acknowledged <= offset <= self.sent:
             raise LinkError("an acknowledgement is out of range")
-        del self.backlog[: offset - self.acknowledged]
+        _split_off(self._in_flight, offset - self.acknowledged)
+        self.kept -= offset - self.acknowledged
         self.acknowledged = offset
 
     def resume(self, received: int, acknowledged: int) -> None:
-        if not acknowledged <= received <= self.acknowledged + len(self.backlog):
+        if not self.acknowledged <= acknowledged <= received <= self.acknowledged + self.kept:
             raise LinkError("the peer resumes at bytes that were never sent")
+        self.unsent.extendleft(reversed(self._in_flight))
+        self._in_flight = deque(_split_off(self.unsent, received - self.acknowledged))
         self.sent = received
         self.acknowledge(acknowledged)
 
@@ -109,8 +148,12 @@ class Receiver:
         return parts
 
     def grant(self) -> bool:
-        """Move the window once enough has arrived. Small messages cost no traffic of their own."""
-        if self.received - self.acknowledged < WINDOW // 4:
+        """Move the window once enough has arrived. Small messages cost no traffic of their own.
+
+        It stops between messages if it can, so that the sender could repeat the next one whole.
+        """
+        offset = self.received - (len(self.inbox) if len(self.inbox) < WINDOW // 2 else 0)
+        if offset - self.acknowledged < LEAST_GRANT:
             return False
-        self.acknowledged = self.received
+        self.acknowledged = offset
         return True

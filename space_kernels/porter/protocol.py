@@ -44,7 +44,7 @@ class Answer(msgspec.Struct, Generic[T]):
     error: tuple[str, str] | None = None  # a cause and its fix
 
 
-def framed(parts: Sequence[bytes]) -> bytearray:
+def framed(parts: Sequence[bytes]) -> bytes:
     sender = Sender(LARGEST)
     sender.add(parts)
     return sender.backlog

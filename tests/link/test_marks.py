@@ -81,3 +81,21 @@ def test_marks_that_cannot_be_written_are_not_trusted(pair, monkeypatch):
 
     assert not pair.adopt()
     assert pair.host.next_message(Stream.IOPUB) is None
+
+
+def test_a_flood_of_output_is_resumed_without_a_gap(pair):
+    output = [[bytes([number]) * 100_001] for number in range(100)]
+    for message in output:
+        pair.guest.send(Stream.IOPUB, message)
+    received = []
+
+    for _ in output:
+        pair.exchange()
+        while message := pair.host.next_message(Stream.IOPUB):
+            received.append(message)
+        pair.marks.write()
+        assert pair.adopt()
+        if len(received) == len(output):
+            break
+
+    assert received == output

@@ -140,7 +140,7 @@ def test_a_request_that_was_half_sent_gets_an_error_and_the_running_cell_its_rep
         await scene.output(cell, until="a\n")
         sender = scene.sandbox.connection.endpoint.senders[Stream.SHELL]
         pieces = iter([sender.take])
-        sender.take = lambda _: next(pieces, lambda _: b"")(100)
+        sender.take = lambda _: next(pieces, lambda _: [])(100)
         lost = await scene.submit("print('never')")
         await scene.until_sent(lost)
 
