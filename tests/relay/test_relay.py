@@ -1,90 +1,21 @@
-"""The relay between real ZMQ clients and a scripted guest."""
+"""The relay carries messages, and answers where the guest cannot."""
 
 import asyncio
+import contextlib
 import os
-import tempfile
-from collections import defaultdict, deque
-from pathlib import Path
 
-import pytest
 import zmq
 import zmq.asyncio
 
 from space_kernels.link.jupyter import compose
-from space_kernels.link.streams import MessageTooLargeError, Stream
-from space_kernels.relay import sockets
+from space_kernels.link.streams import Stream
+from space_kernels.relay import sockets, zmtp
 from space_kernels.relay.relay import Relay
-from space_kernels.relay.signing import signed, verified
-
-KEY = b"key"
-
-
-class Rig:
-    """Plays the guest and the observer."""
-
-    session = "clone"
-
-    def __init__(self, folder):
-        self.relay = Relay(folder / "sockets", KEY, self)
-        self.outgoing, self.requests = defaultdict(deque), asyncio.Queue()
-        self.context = zmq.asyncio.Context()
-
-    def has_room(self, stream):
-        return True
-
-    def send(self, stream, message):
-        if message.content.get("huge"):
-            raise MessageTooLargeError
-        self.requests.put_nowait(message)
-
-    def receive(self, stream):
-        return self.outgoing[stream].popleft() if self.outgoing[stream] else None
-
-    def mark_received(self):
-        pass
-
-    def client_said(self, stream, message):
-        return False
-
-    def kernel_said(self, message):
-        pass
-
-    def client(self, name, kind=zmq.DEALER):
-        socket = self.context.socket(kind)
-        socket.identity = name.encode() + os.urandom(4).hex().encode()
-        socket.connect(f"ipc://{self.relay.sockets.folder / name}")
-        return socket
-
-    async def subscriber(self):
-        socket = self.client("iopub", zmq.SUB)
-        socket.subscribe(b"")
-        assert (await read(socket)).type == "iopub_welcome"
-        return socket
+from space_kernels.relay.unanswered import Unanswered
+from tests.relay.rig import KEY, play, read, request
 
 
-async def read(socket):
-    return verified(KEY, await socket.recv_multipart())
-
-
-async def request(socket, kind, content=None):
-    await socket.send_multipart(signed(KEY, compose(kind, content or {}, "client", route=[])))
-
-
-@pytest.fixture
-def play():
-    async def with_rig(scene):
-        with tempfile.TemporaryDirectory() as folder:
-            rig = Rig(Path(folder))
-            try:
-                await scene(rig)
-            finally:
-                rig.relay.close()
-                rig.context.destroy(linger=0)
-
-    return lambda scene: asyncio.run(with_rig(scene))
-
-
-def test_a_client_that_stops_reading_costs_the_others_no_output(play, monkeypatch):
+def test_a_client_that_stops_reading_costs_the_others_no_output(monkeypatch):
     monkeypatch.setattr(sockets, "STALL_SECONDS", 0.5)
     monkeypatch.setattr(sockets, "FURTHEST_BEHIND", 2**20)
 
@@ -101,7 +32,7 @@ def test_a_client_that_stops_reading_costs_the_others_no_output(play, monkeypatc
     play(scene)
 
 
-def test_requests_wait_for_the_next_process_but_a_shutdown_does_not(play):
+def test_requests_wait_for_the_next_process_but_a_shutdown_does_not():
     async def scene(rig):
         control = rig.client("control")
         await request(control, "shutdown_request")
@@ -117,7 +48,7 @@ def test_requests_wait_for_the_next_process_but_a_shutdown_does_not(play):
     play(scene)
 
 
-def test_a_request_too_large_for_the_link_gets_an_error_reply(play):
+def test_a_request_too_large_for_the_link_gets_an_error_reply():
     async def scene(rig):
         rig.relay.attach(rig)
         shell = rig.client("shell")
@@ -130,7 +61,7 @@ def test_a_request_too_large_for_the_link_gets_an_error_reply(play):
     play(scene)
 
 
-def test_messages_carry_the_clones_session_and_not_the_templates(play):
+def test_messages_carry_the_clones_session_and_not_the_templates():
     async def scene(rig):
         rig.relay.attach(rig)
         reader = await rig.subscriber()
@@ -143,7 +74,7 @@ def test_messages_carry_the_clones_session_and_not_the_templates(play):
     play(scene)
 
 
-def test_a_request_that_was_waiting_when_the_daemon_ended_is_refused_by_the_next(play):
+def test_a_request_that_was_waiting_when_the_daemon_ended_is_refused_by_the_next():
     async def scene(rig):
         shell = rig.client("shell")
         await request(shell, "execute_request")
@@ -158,7 +89,7 @@ def test_a_request_that_was_waiting_when_the_daemon_ended_is_refused_by_the_next
     play(scene)
 
 
-def test_a_guest_message_that_cannot_be_handled_costs_only_itself(play):
+def test_a_guest_message_that_cannot_be_handled_costs_only_itself():
     async def scene(rig):
         rig.kernel_said = lambda message: rig.relay.publish("stream", {}, message.parent)
         rig.relay.attach(rig)
@@ -174,7 +105,7 @@ def test_a_guest_message_that_cannot_be_handled_costs_only_itself(play):
     play(scene)
 
 
-def test_only_the_sockets_are_given_to_their_owner(play, monkeypatch):
+def test_only_the_sockets_are_given_to_their_owner(monkeypatch):
     owners = {}
     monkeypatch.setattr(os, "chown", lambda path, uid, gid: owners.update({path.name: uid}))
 
@@ -189,3 +120,81 @@ def test_only_the_sockets_are_given_to_their_owner(play, monkeypatch):
         assert {each.stat().st_mode & 0o777 for each in folder.iterdir()} == {0o600}
 
     play(scene)
+
+
+def test_a_cell_that_was_answered_but_never_went_idle_is_ended_when_the_guest_dies():
+    async def scene(rig):
+        rig.relay.attach(rig)
+        reader, shell = await rig.subscriber(), rig.client("shell")
+        await request(shell, "execute_request")
+        cell = await rig.requests.get()
+        rig.outgoing[Stream.SHELL].append(compose("execute_reply", {}, "", cell.header, cell.route))
+
+        rig.relay.detach()
+        rig.relay.fail_sent("KernelDied", "")
+
+        assert (await read(shell)).content == {}
+        assert (await read(reader)).content == {"execution_state": "idle"}
+
+    play(scene)
+
+
+def test_replies_go_to_the_newest_connection_with_an_identity():
+    async def scene(rig):
+        rig.client_said = lambda stream, message: not rig.relay.answer(stream, message, {})
+        for _ in range(2):
+            shell = rig.client("shell", identity=b"same")
+            await request(shell, "kernel_info_request")
+
+            assert (await read(shell)).type == "kernel_info_reply"
+
+    play(scene)
+
+
+def test_a_subscriber_gets_only_its_topics_until_it_cancels_them():
+    async def scene(rig):
+        reader = rig.client("iopub", zmq.SUB)
+        for topic in (b"stream", b"status"):
+            reader.subscribe(topic)
+            assert (await read(reader)).content == {"subscription": topic.decode()}
+        reader.unsubscribe(b"stream")
+        reader.subscribe(b"other")
+        await read(reader)
+
+        for kind in ("stream", "error", "status"):
+            rig.relay.publish(kind, {}, {})
+
+        assert (await read(reader)).type == "status"
+        (peer,) = rig.relay.sockets._channels["iopub"].peers
+        assert set(peer.topics) == {b"status", b"other"}
+
+    play(scene)
+
+
+def test_the_commands_of_zmtp_3_1_are_understood():
+    async def scene(rig):
+        opening = bytearray(zmtp.opening(b"SUB"))
+        opening[11] = 1
+        reader, writer = await rig.raw("iopub", opening + b"\4\x0a\4PING\0\0abc")
+
+        await reader.readuntil(b"\4\x08\4PONGabc")
+        writer.write(b"\4\x0b\x09SUBSCRIBEx")
+        await reader.readuntil(b'{"subscription": "x"}')
+
+    play(scene)
+
+
+def test_the_journal_stays_small_behind_a_request_that_is_never_answered(tmp_path):
+    journal = Unanswered(tmp_path / "journal")
+    stuck, *others = (compose("execute_request", {"code": "private"}, "") for _ in range(2000))
+
+    journal.add(Stream.SHELL, stuck)
+    for other in others:
+        journal.add(Stream.SHELL, other)
+        journal.remove(other.id)
+        journal.commit()
+    journal.close()
+
+    assert (tmp_path / "journal").stat().st_size < 100_000
+    with contextlib.closing(Unanswered(tmp_path / "journal")) as reopened:
+        assert [(id_, m.content) for id_, (_, m) in reopened.requests.items()] == [(stuck.id, {})]
