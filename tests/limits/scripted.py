@@ -50,7 +50,13 @@ class ScriptedVm:
 def play(script):
     async def with_vm():
         with tempfile.TemporaryDirectory() as folder:
-            vm = ScriptedVm(Path(folder))
+            vm, task, errors = ScriptedVm(Path(folder)), asyncio.current_task(), []
+
+            def escaped(loop, context):
+                errors.append(context.get("exception") or AssertionError(context["message"]))
+                task.cancel()
+
+            vm.loop.set_exception_handler(escaped)
             try:
                 async with asyncio.timeout(PATIENCE):
                     await vm.listen()
@@ -59,5 +65,7 @@ def play(script):
                     await script(vm)
             finally:
                 await vm.sandbox.destroy()
+                if errors:
+                    raise errors[0]
 
     asyncio.run(with_vm())
