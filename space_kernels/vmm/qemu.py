@@ -52,7 +52,8 @@ def command_line(program: Path, threads: str, shape: Shape, *, booting: bool) ->
         *("-qmp", f"unix:{base.API_SOCKET},server=on,wait=off"),
     ]
     for index, name in enumerate((*base.READ_ONLY_DISKS, base.DISK)):
-        access = "cache=unsafe" if name == base.DISK else "readonly=on"
+        # By default a full host disk pauses the VM, and nothing would tell anyone or resume it.
+        access = "cache=unsafe,werror=report" if name == base.DISK else "readonly=on"
         command += ["-drive", f"id=disk{index},file={name},format=raw,if=none,{access}"]
         command += ["-device", f"virtio-blk-device,drive=disk{index}"]
     command += [
