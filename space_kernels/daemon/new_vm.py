@@ -13,6 +13,8 @@ from space_kernels.egress.namespaces import Namespace
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.paths import private_folder
 from space_kernels.vmm.base import Setting, Shape, Vm, Vmm
+from space_kernels.vmm.jail import Jails
+from space_kernels.vmm.memory_file import RamFiles
 from space_kernels.vmm.process import Process
 
 log = logging.getLogger(__name__)
@@ -23,17 +25,21 @@ async def new_setting(
     parent: Path,
     shape: Shape,
     networks: Networks,
+    jails: Jails | None,
     *,
     prefix: str = "",
-    inherit: tuple[int, ...] = (),
+    ram: RamFiles | None = None,
 ) -> AsyncIterator[Setting]:
     with contextlib.ExitStack() as undo:
-        folder = Path(tempfile.mkdtemp(dir=private_folder(parent), prefix=prefix))
+        if jails:
+            folder, jail = jails.new_folder(private_folder(parent), prefix)
+        else:
+            folder, jail = Path(tempfile.mkdtemp(dir=private_folder(parent), prefix=prefix)), None
         undo.callback(shutil.rmtree, folder, ignore_errors=True)
         namespace = await networks.namespace() if shape.network else None
         if namespace:
             undo.callback(namespace.close)
-        yield Setting(folder, shape, inherit, namespace)
+        yield Setting(folder, shape, ram, namespace, jail)
         undo.pop_all()
 
 

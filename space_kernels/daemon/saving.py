@@ -27,7 +27,8 @@ from space_kernels.snapshots.store import (
 )
 from space_kernels.vmm import base, host
 from space_kernels.vmm.base import DISK, MEMORY, STATE
-from space_kernels.vmm.memory_file import MemoryFile
+from space_kernels.vmm.choice import jails_for
+from space_kernels.vmm.memory_file import RamFiles
 
 _DISK_COPY = "disk.copy"
 
@@ -125,32 +126,33 @@ class Unpacked:
         self._archive, self._store, self.snapshot = archive, archive.store(), snapshot
         self.moment = stored.decode(self._store.meta(snapshot), Moment)
         profile = self.moment.blueprint.profile
-        self.vmm = archive.pins.vmm_for(self.moment.blueprint, archive.config())
+        config = archive.config()
+        self.vmm = archive.pins.vmm_for(self.moment.blueprint, config)
+        self._jails = jails_for(config, archive.paths, self.vmm)
         self._pins = archive.pins.folder(self.moment.blueprint)
         host.require_memory(profile.memory, host.available_memory(), profile.name)
-        self._files = {MEMORY: MemoryFile(), STATE: MemoryFile()}
+        jailed = self._jails and self._jails.jailer
+        self._ram = RamFiles((MEMORY, STATE), archive.paths.state / "ram" if jailed else None)
         try:
-            for name, file in self._files.items():
+            for name, file in self._ram.files.items():
                 self._store.restore(snapshot, name, file.path)
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
-        for file in self._files.values():
-            file.close()
+        self._ram.close()
 
     async def start(self, networks: Networks, *, exact: bool) -> Sandbox:
         """With `exact`, the link carries on from the snapshot. Otherwise it starts a new epoch."""
         blueprint = self.moment.blueprint
         shape = base.Shape(blueprint.profile.vcpus, blueprint.profile.memory, blueprint.network)
-        fds = tuple(file.fd for file in self._files.values())
-        async with new_setting(self._archive.paths.vms, shape, networks, inherit=fds) as setting:
+        vms = self._archive.paths.vms
+        async with new_setting(vms, shape, networks, self._jails, ram=self._ram) as setting:
             folder = setting.folder
             for name in base.READ_ONLY_DISKS:
                 (folder / name).symlink_to(self._pins / name)
-            for name, file in self._files.items():
-                (folder / name).symlink_to(file.path)
+            self._ram.link_into(folder)
             await asyncio.to_thread(self._store.restore, self.snapshot, DISK, folder / DISK)
             _mark_saved(folder / DISK)
             link = _endpoint(self.moment) if exact and self.moment.epoch else None

@@ -20,7 +20,8 @@ from space_kernels.images.library import GuestKernel, Image, Library
 from space_kernels.paths import Paths
 from space_kernels.programs import Progress
 from space_kernels.vmm import base, host
-from space_kernels.vmm.choice import Choice, choose_vmm
+from space_kernels.vmm.choice import Choice, choose_vmm, jails_for
+from space_kernels.vmm.jail import Jails
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +78,7 @@ class VmTemplate:
     kernel: GuestKernel
     profile: Profile
     warning: str | None
+    jails: Jails | None
 
     @property
     def key(self) -> str:
@@ -87,7 +89,7 @@ class VmTemplate:
         return self.shape.network
 
     async def clone(self) -> Sandbox:
-        async with new_setting(self.vms, self.shape, self.networks) as setting:
+        async with new_setting(self.vms, self.shape, self.networks, self.jails) as setting:
             for name in (*base.READ_ONLY_DISKS, base.MEMORY, base.STATE):
                 (setting.folder / name).symlink_to(self.folder / name)
             files.copy_sparse(self.folder / base.DISK, setting.folder / base.DISK)
@@ -110,7 +112,9 @@ class VmTemplates:
     async def _choose(self, config: Config, image: Image) -> Choice:
         async with self._choosing:
             if (settings := (config.vmm, config.firecracker)) not in self._choices:
-                choice = await asyncio.to_thread(choose_vmm, config, self._paths, image.folder)
+                choice = await asyncio.to_thread(
+                    choose_vmm, config, self._paths, image.folder, in_daemon=True
+                )
                 self._choices[settings] = choice
         return self._choices[settings]
 
@@ -137,6 +141,7 @@ class VmTemplates:
             image.manifest.kernel,
             profile,
             choice.warning,
+            jails_for(config, self._paths, choice.vmm),
         )
         if not template.folder.exists():
             progress(f"Booting a VM to make the template for {profile.name!r}")
@@ -150,7 +155,9 @@ class VmTemplates:
 
     async def _build(self, template: VmTemplate, image: Image, profile: Profile) -> None:
         root = self._paths.templates
-        async with new_setting(root, template.shape, self._networks, prefix="draft-") as setting:
+        async with new_setting(
+            root, template.shape, self._networks, template.jails, prefix="draft-"
+        ) as setting:
             await asyncio.to_thread(lay_out, setting.folder, image, profile.disk)
             network = self._networks.guest_settings() if template.network else None
             await boot_and_save(await template.vmm.boot(setting), template.kernel, profile, network)
@@ -159,7 +166,7 @@ class VmTemplates:
             kept = {*base.READ_ONLY_DISKS, base.DISK, base.MEMORY, base.STATE, KERNEL_INFO}
             for path in setting.folder.iterdir():
                 if path.name not in kept:
-                    path.unlink()
+                    path.rmdir() if path.is_dir() else path.unlink()
             await asyncio.to_thread(files.publish_folder, setting.folder, template.folder)
         log.info("Built template %s for profile %s", template.key, profile.name)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Protocol
 
 from space_kernels.egress.namespaces import Namespace
-from space_kernels.vmm.memory_file import MemoryFile
+from space_kernels.vmm.memory_file import MemoryFile, RamFiles
 from space_kernels.vmm.process import Process, spawn
 
 LINUX, INITRAMFS = "vmlinux", "initramfs"
@@ -40,13 +40,20 @@ class Shape:
 
 
 @dataclass(frozen=True)
+class Jail:
+    uid: int  # also its gid
+    jailer: Path | None
+
+
+@dataclass(frozen=True)
 class Setting:
     """Where a VM runs."""
 
     folder: Path
     shape: Shape
-    inherit: tuple[int, ...] = ()  # descriptors that links in the folder lead to
+    ram: RamFiles | None = None  # what links in the folder lead to
     namespace: Namespace | None = None  # holds the tap, if the shape has a network
+    jail: Jail | None = None  # on a system daemon
 
     async def start(self, command: list[str]) -> tuple[Process, "Captured"]:
         prefix, fds = (
@@ -56,7 +63,8 @@ class Setting:
             files = [undo.enter_context(contextlib.closing(MemoryFile())) for _ in CAPTURES]
             for name, file in zip(CAPTURES, files, strict=True):
                 (self.folder / name).symlink_to(file.path)
-            fds = (*fds, *self.inherit, *(file.fd for file in files))
+            inherited = (*files, *(self.ram.files.values() if self.ram else ()))
+            fds = (*fds, *(file.fd for file in inherited))
             process = await Process.start(
                 self.folder, lambda: spawn([*prefix, *command], self.folder, fds)
             )
@@ -73,9 +81,14 @@ class Captured:
 
     @classmethod
     def of(cls, process: Process) -> "Captured":
-        """Those that an earlier daemon gave to `process`."""
-        names = [os.readlink(process.folder / name) for name in CAPTURES]
-        return cls([MemoryFile(process.resolve(name)) for name in CAPTURES], names)
+        """Those that a process has already."""
+        with contextlib.ExitStack() as undo:
+            opened = (MemoryFile(process.open(name, os.O_RDWR)) for name in CAPTURES)
+            files = [undo.enter_context(contextlib.closing(file)) for file in opened]
+            links = (os.readlink(process.folder / name) for name in CAPTURES)
+            captured = cls(files, CAPTURES if process.is_jailed else list(links))
+            undo.pop_all()
+        return captured
 
     def close(self) -> None:
         self.memory.close()

@@ -1,9 +1,8 @@
-"""Chooses the VMM. Only a host without working KVM falls back to emulation."""
+"""Chooses the VMM. Only a user's own daemon falls back to emulation, and only without KVM."""
 
 import json
 import re
 import subprocess
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,13 +10,13 @@ from space_kernels import files, programs
 from space_kernels.config import Config
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.paths import Paths
-from space_kernels.text import last_lines
-from space_kernels.vmm import base, firecracker, host, release
+from space_kernels.vmm import base, cgroups, firecracker, host, release
 from space_kernels.vmm import firecracker_versions as versions
+from space_kernels.vmm.jail import Jails
 from space_kernels.vmm.qemu import Qemu
+from space_kernels.vmm.trial import trial_boot
 
 EMULATED = "Kernels run under QEMU emulation, which is slower and is not a security boundary."
-_PROBE_SECONDS = 45
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,45 @@ def find_firecracker(config: Config, paths: Paths) -> Path | None:
     return config.firecracker or (fetched if fetched.exists() else programs.find("firecracker"))
 
 
+def find_jailer(config: Config, paths: Paths) -> Path:
+    """The one beside Firecracker, or else on PATH."""
+    if program := find_firecracker(config, paths):
+        beside = program.with_name(program.name.replace("firecracker", "jailer"))
+        if beside != program and beside.exists():
+            return beside
+    if found := programs.find("jailer"):
+        return found
+    raise SpaceKernelsError(
+        "A system daemon runs every VM under Firecracker's jailer, which is not installed.",
+        "Put the `jailer` of the same release beside Firecracker, or run: "
+        "space-kernels --system setup",
+    )
+
+
+def check_jail(config: Config, paths: Paths, program: Path) -> Path:
+    """Raises unless this host can jail the Firecracker `program`. Returns the jailer."""
+    jailer = find_jailer(config, paths)
+    version = versions.parse_version(_version_output(jailer), "Jailer")
+    if not version or version != versions.parse_version(_version_output(program)):
+        raise SpaceKernelsError(
+            f"{jailer} is not the jailer of {program}.", "Install both from one release."
+        )
+    cgroups.check_host()
+    return jailer
+
+
+def jails_for(config: Config, paths: Paths, vmm: base.Vmm) -> Jails | None:
+    if not paths.system:
+        return None
+    if vmm.name == "qemu" and config.vmm != "qemu":
+        raise SpaceKernelsError(
+            "A system daemon does not run QEMU unless it is told to. It is no security boundary.",
+            'If all users trust each other, set vmm = "qemu" in config.toml.',
+        )
+    jailer = None if vmm.name == "qemu" else find_jailer(config, paths)
+    return Jails(paths, config.system.first_uid, jailer)
+
+
 def open_firecracker(program: Path) -> tuple[firecracker.Firecracker, str | None]:
     version = versions.parse_version(_version_output(program))
     if not version:
@@ -58,37 +96,6 @@ def open_qemu() -> Qemu:
     return Qemu(program, version[1] if version else "unknown")
 
 
-def _trial_boot(program: Path, image: Path) -> str | None:
-    """What went wrong, if Linux did not reach its first program."""
-    config = {
-        "boot-source": {
-            "kernel_image_path": str(image / base.LINUX),
-            "initrd_path": str(image / base.INITRAMFS),
-            "boot_args": f"rdinit=/bin/busybox {firecracker.BOOT_ARGUMENTS} -- expr 6000 + 789",
-        },
-        "machine-config": {"vcpu_count": 1, "mem_size_mib": 192},
-        "drives": [],
-    }
-    with tempfile.NamedTemporaryFile("w") as file, tempfile.TemporaryFile() as console:
-        json.dump(config, file)
-        file.flush()
-        command = [str(program), "--no-api", "--config-file", file.name]
-        try:
-            subprocess.run(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=console,
-                stderr=console,
-                timeout=_PROBE_SECONDS,
-                check=False,
-            )
-        except subprocess.TimeoutExpired:
-            return f"It had not booted after {_PROBE_SECONDS} s."
-        console.seek(0)
-        output = console.read()
-    return None if b"6789" in output.split() else last_lines(output, 8) or "It printed nothing."
-
-
 def _boot_obstacle(
     vmm: firecracker.Firecracker, image: Path, paths: Paths, *, retry: bool
 ) -> SpaceKernelsError | None:
@@ -98,27 +105,53 @@ def _boot_obstacle(
     except (OSError, ValueError):
         known = {}
     if known.get("host") != vmm.fingerprint or (retry and known["failure"]):
-        known = {"host": vmm.fingerprint, "failure": _trial_boot(vmm.program, image)}
+        known = {"host": vmm.fingerprint, "failure": trial_boot(vmm.program, image)}
         files.write_atomically(memo, json.dumps(known).encode())
-    if not known["failure"]:
-        return None
+    return _failed_trial(known["failure"]) if known["failure"] else None
+
+
+def _failed_trial(failure: str) -> SpaceKernelsError:
     return SpaceKernelsError(
         "/dev/kvm opens, but a trial boot on it failed.",
         "Use a host with working KVM. `space-kernels setup` tries again.",
-        known["failure"],
+        failure,
     )
 
 
-def choose_vmm(config: Config, paths: Paths, image: Path, *, retry: bool = False) -> Choice:
-    """`image` supplies the Linux for a trial boot, and `retry` repeats one that failed."""
+def choose_vmm(
+    config: Config, paths: Paths, image: Path, *, retry: bool = False, in_daemon: bool = False
+) -> Choice:
+    """`image` supplies the Linux for a trial boot, and `retry` repeats one that failed.
+
+    On a system's folders only the daemon makes that boot, since only it has cgroups for a jail.
+    """
     if config.vmm == "qemu":
         return Choice(open_qemu(), f'{EMULATED} config.toml says vmm = "qemu".')
     if not (obstacle := host.kvm_obstacle()):
         if not (program := find_firecracker(config, paths)):
-            raise SpaceKernelsError("Firecracker is not installed.", "Run: space-kernels setup")
+            setup = "--system setup" if paths.system else "setup"
+            raise SpaceKernelsError("Firecracker is not installed.", f"Run: space-kernels {setup}")
         vmm, warning = open_firecracker(program)
-        if not (obstacle := _boot_obstacle(vmm, image, paths, retry=retry)):
+        if paths.system:
+            check_jail(config, paths, program)
+            failure = in_daemon and trial_boot(program, image, jails_for(config, paths, vmm))
+            obstacle = _failed_trial(failure) if failure else None
+        else:
+            obstacle = _boot_obstacle(vmm, image, paths, retry=retry)
+        if not obstacle:
             return Choice(vmm, warning)
+    require_fallback(config, paths, obstacle)
+    return Choice(open_qemu(), f"{EMULATED} {obstacle.cause} {obstacle.fix}")
+
+
+def require_fallback(config: Config, paths: Paths, obstacle: SpaceKernelsError) -> None:
+    """Raises unless QEMU may stand in for the Firecracker that `obstacle` keeps from working."""
     if config.vmm == "firecracker":
         raise obstacle
-    return Choice(open_qemu(), f"{EMULATED} {obstacle.cause} {obstacle.fix}")
+    if paths.system and config.vmm != "qemu":
+        raise SpaceKernelsError(
+            obstacle.cause,
+            f"{obstacle.fix} A system daemon uses QEMU, which is no security boundary, only if "
+            'config.toml says vmm = "qemu".',
+            obstacle.detail,
+        )

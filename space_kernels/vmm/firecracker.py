@@ -4,13 +4,14 @@ import asyncio
 import json
 import re
 import socket
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from space_kernels.egress import layout
 from space_kernels.link.endpoint import VSOCK_PORT
 from space_kernels.units import MIB
-from space_kernels.vmm import base, host
+from space_kernels.vmm import base, host, jail
 from space_kernels.vmm import firecracker_versions as versions
 from space_kernels.vmm.base import Setting, Shape
 from space_kernels.vmm.memory_file import holes_are_exact
@@ -18,6 +19,7 @@ from space_kernels.vmm.process import Process
 
 BOOT_ARGUMENTS = f"{base.BOOT_ARGUMENTS} reboot=k SPACE_LINK=vsock"
 _LONGEST_ANSWER = 4096
+_TEMPLATE_FILES = (base.DISK, base.MEMORY, base.STATE)
 
 
 def boot_requests(shape: Shape) -> dict[str, dict[str, Any]]:
@@ -51,22 +53,22 @@ def boot_requests(shape: Shape) -> dict[str, dict[str, Any]]:
 
 
 async def _call(process: Process, method: str, path: str, body: object = None) -> bytes:
-    api = await process.connect_when_listening(base.API_SOCKET)
-    reader, writer = await asyncio.open_unix_connection(sock=api)
-    try:
-        data = "" if body is None else json.dumps(body)
-        writer.write(
-            f"{method} {path} HTTP/1.1\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
-        )
-        async with asyncio.timeout(base.CALL_SECONDS):
+    data = "" if body is None else json.dumps(body)
+    async with asyncio.timeout(base.CALL_SECONDS):
+        api = await process.connect_when_listening(base.API_SOCKET)
+        reader, writer = await asyncio.open_unix_connection(sock=api)
+        try:
+            writer.write(
+                f"{method} {path} HTTP/1.1\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
+            )
             head = await reader.readuntil(b"\r\n\r\n")
             length = re.search(rb"(?i)content-length: (\d{1,9})", head)
             answer = await reader.readexactly(min(int(length[1]) if length else 0, _LONGEST_ANSWER))
-        if not head.startswith((b"HTTP/1.1 200", b"HTTP/1.1 204")):
-            raise OSError(f"{method} {path} gave {(answer or head).decode(errors='replace')}")
-        return answer
-    finally:
-        writer.close()
+        finally:
+            writer.close()
+    if not head.startswith((b"HTTP/1.1 200", b"HTTP/1.1 204")):
+        raise OSError(f"{method} {path} gave {(answer or head).decode(errors='replace')}")
+    return answer
 
 
 class FirecrackerVm:
@@ -132,6 +134,8 @@ class FirecrackerVm:
         request = versions.create_request(self._version, base.STATE, base.MEMORY, diff=diff)
         await self.call("PUT", "/snapshot/create", request)
         await self.process.kill()
+        if self.process.is_jailed:
+            jail.take_back(self.process.folder, _TEMPLATE_FILES)
 
 
 class Firecracker:
@@ -148,11 +152,13 @@ class Firecracker:
         return json.dumps(boot_requests(shape))
 
     async def boot(self, setting: Setting) -> FirecrackerVm:
-        return await self._start(setting, boot_requests(setting.shape))
+        shared = (base.LINUX, base.INITRAMFS, *base.READ_ONLY_DISKS)
+        return await self._start(setting, boot_requests(setting.shape), shared, _TEMPLATE_FILES)
 
     async def restore(self, setting: Setting) -> FirecrackerVm:
         requests = {"/snapshot/load": versions.load_request(self._version)}
-        return await self._start(setting, requests)
+        shared = (base.MEMORY, base.STATE, *base.READ_ONLY_DISKS)
+        return await self._start(setting, requests, shared, (base.DISK,))
 
     async def adopt(self, process: Process, shape: Shape) -> FirecrackerVm:
         # Calls are served in turn, so whatever the last daemon asked for has ended by now.
@@ -166,9 +172,23 @@ class Firecracker:
         vm.start_new_chain()
         return vm
 
-    async def _start(self, setting: Setting, requests: dict[str, dict[str, Any]]) -> FirecrackerVm:
+    async def _start(
+        self,
+        setting: Setting,
+        requests: dict[str, dict[str, Any]],
+        shared: Sequence[str],
+        own: Sequence[str],
+    ) -> FirecrackerVm:
         command = [str(self.program), "--api-sock", base.API_SOCKET, "--level", "Error"]
-        vm = FirecrackerVm(*await setting.start(command), self._version, setting.shape)
+        if setting.jail:
+            process = await Process.start(
+                setting.folder, lambda: jail.spawn(command, setting, shared, own)
+            )
+            async with process.starting("Firecracker's jailer", lambda: None):
+                captured = base.Captured.of(process)
+        else:
+            process, captured = await setting.start(command)
+        vm = FirecrackerVm(process, captured, self._version, setting.shape)
         async with vm.process.starting("Firecracker", vm.close):
             for path, body in requests.items():
                 await vm.call("PUT", path, body)

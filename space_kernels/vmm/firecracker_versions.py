@@ -15,8 +15,8 @@ def spell(version: Version) -> str:
     return ".".join(map(str, version))
 
 
-def parse_version(output: str) -> Version | None:
-    match = re.search(r"Firecracker v(\d+)\.(\d+)\.(\d+)", output)
+def parse_version(output: str, program: str = "Firecracker") -> Version | None:
+    match = re.search(program + r" v(\d+)\.(\d+)\.(\d+)", output)
     return (int(match[1]), int(match[2]), int(match[3])) if match else None
 
 

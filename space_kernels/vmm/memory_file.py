@@ -3,17 +3,20 @@
 import contextlib
 import functools
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from space_kernels import files
+from space_kernels.vmm import mounts
+from space_kernels.vmm.threads import in_own_thread
 
 PAGE = 4096
 
 
 class MemoryFile:
-    def __init__(self, existing: Path | None = None) -> None:
-        source = existing or os.memfd_create("space-kernels")
-        self._file = open(source, "r+b", buffering=0)  # noqa: SIM115
+    def __init__(self, fd: int | None = None) -> None:
+        fd = os.memfd_create("space-kernels") if fd is None else fd
+        self._file = open(fd, "r+b", buffering=0)  # noqa: SIM115
         self.fd = self._file.fileno()
         self.path = Path(f"/proc/self/fd/{self.fd}")  # true in a child that inherits it, too
 
@@ -22,6 +25,43 @@ class MemoryFile:
 
     def close(self) -> None:
         self._file.close()
+
+
+class RamFiles:
+    """Memory files for VMs to start from. A jail can show only files that have a path, so for one
+    they lie in a tmpfs at `mount_point`, in a mount namespace that lasts as long as this does.
+    """
+
+    def __init__(self, names: Sequence[str], mount_point: Path | None = None) -> None:
+        self.files: dict[str, MemoryFile] = {}
+        self.namespace: int | None = None
+        self._mount_point = mount_point
+        try:
+            if mount_point:
+                in_own_thread(lambda: self._mount(names, mount_point)).result()
+            else:
+                self.files.update((name, MemoryFile()) for name in names)
+        except BaseException:
+            self.close()
+            raise
+
+    def _mount(self, names: Sequence[str], point: Path) -> None:
+        mounts.detach_thread()
+        mounts.mount_ram(point)
+        self.namespace = os.open("/proc/thread-self/ns/mnt", os.O_RDONLY)
+        for name in names:
+            self.files[name] = MemoryFile(os.open(point / name, os.O_RDWR | os.O_CREAT, 0o444))
+
+    def link_into(self, folder: Path) -> None:
+        for name, file in self.files.items():
+            (folder / name).symlink_to(self._mount_point / name if self._mount_point else file.path)
+
+    def close(self) -> None:
+        for file in self.files.values():
+            file.close()
+        if self.namespace is not None:
+            os.close(self.namespace)
+            self.namespace = None
 
 
 @functools.cache

@@ -7,6 +7,7 @@ import re
 import select
 import signal
 import socket
+import stat
 import subprocess
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
@@ -14,8 +15,10 @@ from pathlib import Path
 
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.text import last_lines
+from space_kernels.vmm import cgroups
 from space_kernels.vmm.threads import in_own_thread
 
+JAIL = "jail"  # in the folder of a jailed VM, where its root was mounted
 _RECORD, _CONSOLE = "pid", "console"
 _PIPE_SIZE = 2**16
 _START_SECONDS = 120
@@ -66,6 +69,7 @@ def end_recorded_process(folder: Path) -> None:
             signal.pidfd_send_signal(found[1], signal.SIGKILL)
         _ends_within(found[1], 10)
         os.close(found[1])
+    cgroups.remove(folder)
 
 
 async def connect(path: Path) -> socket.socket:
@@ -88,13 +92,19 @@ class Running:
     handle: int  # a pidfd
     console: int
     child: subprocess.Popen[bytes] | None = None  # None: an earlier daemon started it
+    root: int | None = None  # the root of its jail
 
-    def end(self) -> None:
-        assert self.child
-        self.child.kill()
-        self.child.wait()
-        os.close(self.handle)
-        os.close(self.console)
+    def ends_within(self, seconds: int) -> bool:
+        return _ends_within(self.handle, seconds)
+
+    def release(self, folder: Path) -> int | str:
+        """Free what it had, once it has ended. Returns its status."""
+        status = self.child.wait() if self.child else "unknown"
+        for fd in (self.handle, self.console, self.root):
+            if fd is not None:
+                os.close(fd)
+        cgroups.remove(folder)
+        return status
 
 
 def spawn(command: Sequence[str | Path], folder: Path, fds: Sequence[int] = ()) -> Running:
@@ -127,19 +137,17 @@ class Process:
         """`what` is a command to start, or a process that runs already."""
         running = what if isinstance(what, Running) else spawn(what, folder)
         self.folder, self.pid = folder, running.pid
-        self._handle, self._console = running.handle, running.console
+        self._running = running
         self._printed = b""
         loop = asyncio.get_running_loop()
         self.exited: asyncio.Future[int | str] = loop.create_future()
 
         def reap() -> None:
-            loop.remove_reader(self._handle)
-            os.close(self._handle)
+            loop.remove_reader(running.handle)
             self._read_console()
-            os.close(self._console)
-            self.exited.set_result(running.child.wait() if running.child else "unknown")
+            self.exited.set_result(running.release(folder))
 
-        loop.add_reader(self._handle, reap)
+        loop.add_reader(running.handle, reap)
 
     @classmethod
     async def start(cls, folder: Path, launch: Callable[[], Running]) -> "Process":
@@ -149,7 +157,8 @@ class Process:
             return cls(await asyncio.shield(asyncio.wrap_future(job)), folder)
         except asyncio.CancelledError:
             if not job.exception():
-                job.result().end()
+                signal.pidfd_send_signal(job.result().handle, signal.SIGKILL)
+                job.result().release(folder)
             raise
 
     @classmethod
@@ -157,17 +166,42 @@ class Process:
         """The process that an earlier daemon started in `folder`, if it still runs."""
         if not (folder / _CONSOLE).is_fifo() or not (found := _find(folder)):
             return None
+        pid, handle = found
+        try:
+            root = os.open(f"/proc/{pid}/root", os.O_PATH) if (folder / JAIL).exists() else None
+        except OSError:  # it is just ending
+            os.close(handle)
+            return None
         console = os.open(folder / _CONSOLE, os.O_RDONLY | os.O_NONBLOCK)
-        return cls(Running(*found, console), folder)
+        return cls(Running(pid, handle, console, root=root), folder)
 
-    def resolve(self, name: str) -> Path:
-        """Where a link in the folder leads when the process follows it."""
-        target = os.readlink(self.folder / name)
-        return Path(re.sub("^/proc/self/", f"/proc/{self.pid}/", target))
+    @property
+    def is_jailed(self) -> bool:
+        return self._running.root is not None
+
+    def _path(self, name: str) -> Path:
+        """What the process calls `name`. In a jail it may have put a link there: follow none."""
+        if self.exited.done():
+            raise ConnectionError(f"it exited with status {self.exited.result()}")
+        return Path(f"/proc/self/fd/{self._running.root}" if self.is_jailed else self.folder, name)
+
+    def open(self, name: str, flags: int) -> int:
+        """Open a file that the process was given."""
+        if not self.is_jailed:
+            target = os.readlink(self._path(name))
+            return os.open(re.sub("^/proc/self/", f"/proc/{self.pid}/", target), flags)
+        handle = os.open(self._path(name), os.O_PATH | os.O_NOFOLLOW)
+        try:
+            if not stat.S_ISREG(os.fstat(handle).st_mode):
+                raise OSError(f"it has replaced the file {name}")
+            return os.open(f"/proc/self/fd/{handle}", flags | os.O_NONBLOCK)
+        finally:
+            os.close(handle)
 
     def _read_console(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            self._printed = (self._printed + os.read(self._console, _PIPE_SIZE))[-_PIPE_SIZE:]
+            more = os.read(self._running.console, _PIPE_SIZE)
+            self._printed = (self._printed + more)[-_PIPE_SIZE:]
 
     def console_tail(self) -> str:
         if not self.exited.done():
@@ -177,19 +211,18 @@ class Process:
         return last_lines(before + panic + after.partition(b"\n")[0])
 
     async def connect(self, name: str) -> socket.socket:
-        return await connect(self.folder / name)
+        return await connect(self._path(name))
 
     async def connect_when_listening(self, name: str) -> socket.socket:
-        while not self.exited.done():
+        while True:
             with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
                 return await self.connect(name)
             await asyncio.sleep(0.002)
-        raise ConnectionError(f"it exited with status {self.exited.result()}")
 
     def send_signal(self, number: int) -> None:
         if not self.exited.done():
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._handle, number)
+                signal.pidfd_send_signal(self._running.handle, number)
 
     async def kill(self) -> None:
         self.send_signal(signal.SIGKILL)

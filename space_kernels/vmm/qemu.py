@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import re
 import secrets
 import socket
@@ -19,7 +20,7 @@ _CPU = "max,la57=off,erms=off,fsrm=off"
 _BOOT_ARGUMENTS = f"{base.BOOT_ARGUMENTS} reboot=t SPACE_LINK=serial"
 _TURNS_TO_DRAIN = 200
 _INCOMING = "incoming.sock"
-_SECCOMP = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
+_SECCOMP = "on,obsolete=deny,spawn=deny,resourcecontrol=deny"
 
 
 def clock_arguments() -> str:
@@ -29,8 +30,19 @@ def clock_arguments() -> str:
 
 def emulation_threads(version: str) -> str:
     """Before 8.1, parallel vCPUs can run code that another has just patched, and Linux panics."""
-    numbers = tuple(map(int, re.findall(r"\d+", version)))
-    return "multi" if numbers >= (8, 1) else "single"
+    return "multi" if _numbers(version) >= (8, 1) else "single"
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)))
+
+
+def confinement(version: str, uid: int | None) -> list[str]:
+    """QEMU opens its files first, and takes the uid before the guest runs."""
+    if uid is None:
+        return ["-sandbox", f"{_SECCOMP},elevateprivileges=deny"]
+    option = ("-run-with", "user=") if _numbers(version) >= (9, 1) else ("-runas", "")
+    return ["-sandbox", _SECCOMP, option[0], f"{option[1]}{uid}:{uid}"]
 
 
 def command_line(program: Path, threads: str, shape: Shape, *, booting: bool) -> list[str]:
@@ -38,7 +50,7 @@ def command_line(program: Path, threads: str, shape: Shape, *, booting: bool) ->
     memory = f"mem-path={base.MEMORY},size={shape.memory},share={'on' if booting else 'off'}"
     command = [
         *(str(program), "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"),
-        *("-sandbox", _SECCOMP, "-accel", f"tcg,thread={threads},tb-size=256", "-cpu", _CPU),
+        *("-accel", f"tcg,thread={threads},tb-size=256", "-cpu", _CPU),
         *(
             "-machine",
             "microvm,acpi=on,rtc=on,suppress-vmdesc=on,memory-backend=ram",
@@ -155,7 +167,7 @@ class Qemu:
     name = "qemu"
 
     def __init__(self, program: Path, version: str) -> None:
-        self.program, self._threads = program, emulation_threads(version)
+        self.program, self._version = program, version
         self.fingerprint = {
             "VMM": f"QEMU {version}",
             "CPU model": host.hardware_fingerprint()["CPU model"],  # sets the TSC's rate
@@ -174,7 +186,7 @@ class Qemu:
         with contextlib.ExitStack() as undo:
             # Where ptrace is for ancestors only, this VM could never be saved again.
             Path(f"/proc/{process.pid}/mem").open("rb").close()
-            mapped = undo.enter_context(process.resolve(base.MEMORY).open("rb"))
+            mapped = undo.enter_context(open(process.open(base.MEMORY, os.O_RDONLY), "rb"))
             vm = QemuVm(process, base.Captured.of(process), mapped)
             undo.callback(vm.close)
             status = await vm.call(("query-status", {}))
@@ -187,7 +199,9 @@ class Qemu:
         return vm
 
     async def _start(self, setting: Setting, *, booting: bool) -> QemuVm:
-        command = command_line(self.program, self._threads, setting.shape, booting=booting)
+        threads = emulation_threads(self._version)
+        command = command_line(self.program, threads, setting.shape, booting=booting)
+        command += confinement(self._version, setting.jail.uid if setting.jail else None)
         with contextlib.ExitStack() as undo:
             if booting:
                 (setting.folder / base.MEMORY).touch()

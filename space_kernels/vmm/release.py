@@ -1,4 +1,4 @@
-"""Fetches the pinned Firecracker from its makers."""
+"""Fetches the pinned Firecracker and its jailer from its makers."""
 
 import hashlib
 import http.client
@@ -16,13 +16,17 @@ URL = (
     "https://github.com/firecracker-microvm/firecracker/releases/download/"
     f"v{VERSION}/firecracker-v{VERSION}-x86_64.tgz"
 )
-MEMBER = f"release-v{VERSION}-x86_64/firecracker-v{VERSION}-x86_64"
+MEMBER = f"release-v{VERSION}-x86_64/{{}}-v{VERSION}-x86_64"
 _LARGEST_DOWNLOAD = 200 * 2**20
 _OWN_COPY = 'put your own copy on PATH or name it in config.toml: firecracker = "PATH".'
 
 
 def location(programs: Path) -> Path:
     return programs / f"firecracker-{VERSION}"
+
+
+def jailer_location(programs: Path) -> Path:
+    return programs / f"jailer-{VERSION}"
 
 
 def fetch(programs: Path, url: str = URL, sha256: str = SHA256) -> Path:
@@ -39,8 +43,9 @@ def fetch(programs: Path, url: str = URL, sha256: str = SHA256) -> Path:
             f"Nothing was installed. Try again, or {_OWN_COPY}",
         )
     with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-        program = tar.extractfile(MEMBER)
-        assert program
         programs.mkdir(parents=True, exist_ok=True)
-        files.write_atomically(location(programs), program.read(), mode=0o755)
+        for name, place in (("jailer", jailer_location), ("firecracker", location)):
+            program = tar.extractfile(MEMBER.format(name))
+            assert program
+            files.write_atomically(place(programs), program.read(), mode=0o755)
     return location(programs)

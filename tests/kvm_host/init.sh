@@ -14,6 +14,7 @@ mount -t tmpfs shm /dev/shm
 mount -t devpts pts /dev/pts
 mount -t proc proc /new/proc
 mount -t sysfs sys /new/sys
+mount -t cgroup2 -o favordynmods cgroup2 /new/sys/fs/cgroup
 mount --bind /work/tmp /new/tmp
 mount --move /work /new/work
 mount --move /dev /new/dev

@@ -57,9 +57,10 @@ def stage(folder, arguments):
     installed = importlib.metadata.distribution("space-kernels")
     for name in ("METADATA", "entry_points.txt"):
         (folder / "site/space_kernels-0.dist-info" / name).write_text(installed.read_text(name))
-    files.link_or_copy(parts.firecracker(), folder / "bin/firecracker")
     if "tests.bench" in arguments:
         stage_image_packages(folder / "packages")
+    for program in parts.release_programs():
+        files.link_or_copy(program, folder / "bin" / program.name)
     (folder / "command").write_text(
         COMMAND.format(path=SEARCH_PATH, arguments=shlex.join(arguments))
     )
@@ -113,8 +114,9 @@ def main(arguments):
     if host.kvm_obstacle():
         return run_in_test_host(arguments)
     fetched = CACHE / "release/firecracker"
-    if not programs.find("firecracker") and not fetched.exists():
+    if not programs.find("firecracker") and not fetched.with_name("jailer").exists():
         release.fetch(fetched.parent).rename(fetched)
+        release.jailer_location(fetched.parent).rename(fetched.with_name("jailer"))
     path = f"{os.environ['PATH']}:{fetched.parent}"
     return subprocess.call([sys.executable, *arguments], env=os.environ | {"PATH": path})
 
