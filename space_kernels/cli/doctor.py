@@ -16,7 +16,7 @@ from space_kernels.images import bootstrap
 from space_kernels.images.library import Library
 from space_kernels.paths import Paths
 from space_kernels.vmm import host
-from space_kernels.vmm.choice import choose_vmm
+from space_kernels.vmm.choice import check_jail, choose_vmm, find_firecracker
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,14 @@ def _vmm(config: Config, paths: Paths) -> Finding:
     return Finding("vmm", "warning" if choice.warning else "ok", name, choice.warning or "")
 
 
+def _jail(config: Config, paths: Paths) -> str:
+    if not (program := find_firecracker(config, paths)):
+        raise SpaceKernelsError(
+            "Firecracker is not installed.", "Run: space-kernels --system setup"
+        )
+    return f"{check_jail(config, paths, program)}, with cgroup v2."
+
+
 def _system_daemon(client: Client) -> str:
     if missing := client.call("kernelspecs").keys() - kernelspecs.installed().keys():
         raise SpaceKernelsError(
@@ -95,6 +103,8 @@ def findings(paths: Paths) -> Iterator[Finding]:
     absent = "" if paths.config_file.exists() else " is absent, so the defaults apply."
     yield Finding("config", "ok", f"{paths.config_file}{absent}")
     yield _vmm(config, paths)
+    if paths.system and config.vmm != "qemu":
+        yield _examine("jail", functools.partial(_jail, config, paths))
     for name, profile in config.profiles.items():
         if network.status != "ok" and config.needs_network(profile):
             yield Finding(f"profile {name}", "warning", "It needs the network, so it cannot start.")

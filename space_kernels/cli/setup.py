@@ -12,7 +12,14 @@ from space_kernels.images.library import Library
 from space_kernels.paths import Paths
 from space_kernels.revision import revision
 from space_kernels.vmm import host, release
-from space_kernels.vmm.choice import choose_vmm, find_firecracker, open_firecracker, open_qemu
+from space_kernels.vmm.choice import (
+    check_jail,
+    choose_vmm,
+    find_firecracker,
+    open_firecracker,
+    open_qemu,
+    require_fallback,
+)
 
 
 @click.command()
@@ -69,15 +76,20 @@ def setup() -> None:
 def _provide_vmm(config: Config, paths: Paths) -> None:
     """Done before the image is built, so that a missing program is reported at once."""
     obstacle = host.kvm_obstacle()
-    if obstacle and config.vmm == "firecracker":
-        raise obstacle
+    if obstacle:
+        require_fallback(config, paths, obstacle)
     if obstacle or config.vmm == "qemu":
         open_qemu()
-    elif program := find_firecracker(config, paths):
-        open_firecracker(program)
-    else:
+        return
+    program = find_firecracker(config, paths)
+    is_ours = program == release.location(paths.programs)
+    lacks_jailer = paths.system and not release.jailer_location(paths.programs).exists()
+    if not program or (is_ours and lacks_jailer):
         with step(f"Fetching Firecracker {release.VERSION}"):
-            release.fetch(paths.programs)
+            program = release.fetch(paths.programs)
+    open_firecracker(program)
+    if paths.system:
+        check_jail(config, paths, program)
 
 
 def _retire_outdated_daemon(client: Client) -> None:

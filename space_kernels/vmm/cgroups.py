@@ -116,7 +116,8 @@ def remove(folder: Path) -> None:
         group = (folder / _LINK).readlink()
         for _ in range(_TRIES):
             try:
-                return group.rmdir()
+                group.rmdir()
+                return
             except OSError as error:
                 if error.errno != errno.EBUSY:
                     raise

@@ -97,6 +97,7 @@ def test_a_process_whose_daemon_died_before_recording_it_is_still_ended(orphan, 
     [
         pytest.param("own", "running", marks=pytest.mark.slow),
         pytest.param("own", "capturing", marks=pytest.mark.slow("firecracker")),
+        pytest.param("system", "capturing", marks=pytest.mark.slow),
     ],
 )
 def test_a_vm_is_adopted_as_it_was_left_and_its_next_capture_is_whole(host, tmp_path, kind, moment):

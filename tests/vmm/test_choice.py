@@ -10,11 +10,11 @@ import threading
 
 import pytest
 
-from space_kernels import SpaceKernelsError
+from space_kernels import SpaceKernelsError, programs
 from space_kernels.config import Config
 from space_kernels.paths import Paths
 from space_kernels.units import GIB
-from space_kernels.vmm import choice, host, release
+from space_kernels.vmm import cgroups, choice, host, release
 from space_kernels.vmm import firecracker_versions as versions
 from space_kernels.vmm.qemu import emulation_threads
 
@@ -56,7 +56,7 @@ def choose(tmp_path, monkeypatch):
     paths, program = Paths.under(tmp_path), tmp_path / "firecracker"
     paths.data.mkdir()
 
-    def choose(console, vmm="auto", version="1.18.0", **options):
+    def choose(console, vmm="auto", version="1.18.0", paths=paths, **options):
         boot = f"echo >> {tmp_path}/boots; echo {console}"
         program.write_text(
             f'#!/bin/sh\n[ "$1" = --version ] && echo Firecracker v{version} || {{ {boot}; }}'
@@ -91,13 +91,49 @@ def test_a_refused_release_is_an_error_and_not_a_reason_to_emulate(choose):
         choose("6789", version="1.16.1")
 
 
+def test_a_system_daemon_does_not_fall_back_to_qemu(choose, tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "kvm_obstacle", lambda: SpaceKernelsError("No KVM.", "Get it."))
+    system = Paths.for_system(tmp_path)
+
+    with pytest.raises(SpaceKernelsError, match=r'No KVM.*vmm = "qemu"'):
+        choose("6789", paths=system)
+    qemu = choose("6789", vmm="qemu", paths=system).vmm
+    assert qemu.name == "qemu"
+    with pytest.raises(SpaceKernelsError, match="does not run QEMU"):  # nor for an old snapshot
+        choice.jails_for(Config("auto"), system, qemu)
+
+
+@pytest.mark.parametrize(
+    ("jailer", "controllers", "complaint"),
+    [
+        (None, "cpu memory pids", "jailer, which is not installed"),
+        ("1.17.0", "cpu memory pids", "is not the jailer of"),
+        ("1.18.0", "cpu", "lacks the controllers memory, pids"),
+    ],
+)
+def test_a_system_daemon_that_cannot_jail_a_vm_boots_none(
+    choose, tmp_path, monkeypatch, jailer, controllers, complaint
+):
+    monkeypatch.setattr(programs, "find", lambda name: None)
+    monkeypatch.setattr(cgroups, "find_tree", lambda: cgroups.Tree(tmp_path, tmp_path))
+    (tmp_path / "cgroup.controllers").write_text(controllers)
+    if jailer:
+        (tmp_path / "jailer").write_text(f"#!/bin/sh\necho Jailer v{jailer}")
+        (tmp_path / "jailer").chmod(0o755)
+
+    with pytest.raises(SpaceKernelsError, match=complaint):
+        choose("6789", paths=Paths.for_system(tmp_path), in_daemon=True)
+    assert not (tmp_path / "boots").exists()
+
+
 @pytest.fixture
 def published(tmp_path):
     archive = tmp_path / "release.tgz"
     with tarfile.open(archive, "w:gz") as tar:
-        member = tarfile.TarInfo(release.MEMBER)
-        member.size = 7
-        tar.addfile(member, io.BytesIO(b"program"))
+        for name in ("firecracker", "jailer"):
+            member = tarfile.TarInfo(release.MEMBER.format(name))
+            member.size = len(name)
+            tar.addfile(member, io.BytesIO(name.encode()))
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -111,8 +147,10 @@ def published(tmp_path):
 def test_a_release_with_the_pinned_digest_is_installed(published, tmp_path):
     program = release.fetch(tmp_path / "programs", *published)
 
-    assert program.read_bytes() == b"program"
+    jailer = choice.find_jailer(Config("auto", program), Paths.under(tmp_path))
+    assert (program.read_bytes(), jailer.read_bytes()) == (b"firecracker", b"jailer")
     assert os.access(program, os.X_OK)
+    assert os.access(jailer, os.X_OK)
 
 
 def test_a_release_with_another_digest_or_none_at_all_installs_nothing(published, tmp_path):
