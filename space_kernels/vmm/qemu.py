@@ -42,7 +42,8 @@ def confinement(version: str, uid: int | None) -> list[str]:
     if uid is None:
         return ["-sandbox", f"{_SECCOMP},elevateprivileges=deny"]
     option = ("-run-with", "user=") if _numbers(version) >= (9, 1) else ("-runas", "")
-    return ["-sandbox", _SECCOMP, option[0], f"{option[1]}{uid}:{uid}"]
+    keep_open = f"drive.disk{len(base.READ_ONLY_DISKS)}.auto-read-only=off"
+    return ["-sandbox", _SECCOMP, "-set", keep_open, option[0], f"{option[1]}{uid}:{uid}"]
 
 
 def command_line(program: Path, threads: str, shape: Shape, *, booting: bool) -> list[str]:

@@ -49,8 +49,8 @@ def test_a_uid_is_free_only_if_no_vm_and_no_draft_has_it(monkeypatch):
 
 
 def test_qemu_is_told_its_uid_in_the_words_of_its_release():
-    assert confinement("7.2", 7)[2:] == ["-runas", "7:7"]
-    assert confinement("10.0", 7)[2:] == ["-run-with", "user=7:7"]
+    assert confinement("7.2", 7)[-2:] == ["-runas", "7:7"]
+    assert confinement("10.0", 7)[-2:] == ["-run-with", "user=7:7"]
     assert "elevateprivileges=deny" in confinement("7.2", None)[1]
 
 
