@@ -17,7 +17,6 @@ from space_kernels.vmm.process import Process
 
 # Emulation runs five-level paging and `rep movsb`, which erms and fsrm invite, very slowly.
 _CPU = "max,la57=off,erms=off,fsrm=off"
-_BOOT_ARGUMENTS = f"{base.BOOT_ARGUMENTS} reboot=t SPACE_LINK=serial"
 _TURNS_TO_DRAIN = 200
 _INCOMING = "incoming.sock"
 _SECCOMP = "on,obsolete=deny,spawn=deny,resourcecontrol=deny"
@@ -33,6 +32,14 @@ def emulation_threads(version: str) -> str:
     return "multi" if _numbers(version) >= (8, 1) else "single"
 
 
+def boot_arguments(version: str) -> str:
+    """Before 8.0, cmpxchg16b can leave garbage in the flags, and Linux panics if it is interrupted
+    just then. So Linux does without it. Programs still see it, as x86-64-v2 requires.
+    """
+    without = " clearcpuid=cx16" if _numbers(version) < (8, 0) else ""
+    return f"{base.BOOT_ARGUMENTS} reboot=t SPACE_LINK=serial{without}"
+
+
 def _numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)))
 
@@ -46,9 +53,10 @@ def confinement(version: str, uid: int | None) -> list[str]:
     return ["-sandbox", _SECCOMP, "-set", keep_open, option[0], f"{option[1]}{uid}:{uid}"]
 
 
-def command_line(program: Path, threads: str, shape: Shape, *, booting: bool) -> list[str]:
+def command_line(program: Path, version: str, shape: Shape, *, booting: bool) -> list[str]:
     # A booting VM writes straight into the memory file; its clones map that file copy-on-write.
     memory = f"mem-path={base.MEMORY},size={shape.memory},share={'on' if booting else 'off'}"
+    threads = emulation_threads(version)
     command = [
         *(str(program), "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"),
         *("-accel", f"tcg,thread={threads},tb-size=256", "-cpu", _CPU),
@@ -79,7 +87,7 @@ def command_line(program: Path, threads: str, shape: Shape, *, booting: bool) ->
         command += ["-device", f"virtio-net-device,netdev=net,mac={layout.GUEST_MAC}"]
     if not booting:
         return [*command, "-incoming", f"unix:{_INCOMING}"]
-    arguments = f"{_BOOT_ARGUMENTS} {clock_arguments()}"
+    arguments = f"{boot_arguments(version)} {clock_arguments()}"
     return [*command, "-kernel", base.LINUX, "-initrd", base.INITRAMFS, "-append", arguments]
 
 
@@ -175,7 +183,8 @@ class Qemu:
         }
 
     def machine(self, shape: Shape) -> str:
-        return json.dumps([command_line(Path(), "", shape, booting=False), _BOOT_ARGUMENTS])
+        devices = command_line(Path(), self._version, shape, booting=False)
+        return json.dumps([devices, boot_arguments(self._version)])
 
     async def boot(self, setting: Setting) -> QemuVm:
         return await self._start(setting, booting=True)
@@ -200,8 +209,7 @@ class Qemu:
         return vm
 
     async def _start(self, setting: Setting, *, booting: bool) -> QemuVm:
-        threads = emulation_threads(self._version)
-        command = command_line(self.program, threads, setting.shape, booting=booting)
+        command = command_line(self.program, self._version, setting.shape, booting=booting)
         command += confinement(self._version, setting.jail.uid if setting.jail else None)
         with contextlib.ExitStack() as undo:
             if booting:

@@ -16,7 +16,7 @@ from space_kernels.paths import Paths
 from space_kernels.units import GIB
 from space_kernels.vmm import cgroups, choice, host, release
 from space_kernels.vmm import firecracker_versions as versions
-from space_kernels.vmm.qemu import emulation_threads
+from space_kernels.vmm.qemu import boot_arguments, emulation_threads
 
 
 @pytest.mark.parametrize("version", [(1, 11, 9), (1, 16, 0), (1, 16, 1)])
@@ -160,6 +160,10 @@ def test_a_release_with_another_digest_or_none_at_all_installs_nothing(published
         release.fetch(tmp_path / "programs", published[0] + ".gone")
 
     assert not (tmp_path / "programs").exists()
+
+
+def test_linux_avoids_cmpxchg16b_only_on_a_qemu_that_gets_it_wrong():
+    assert ["cx16" in boot_arguments(v) for v in ("7.2", "8.0")] == [True, False]
 
 
 def test_only_a_qemu_that_can_do_so_safely_runs_vcpus_in_parallel():
