@@ -8,7 +8,7 @@ import msgspec
 
 from space_kernels import off_limits
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.workspace.server import WorkspaceServer
+from space_kernels.workspace.server import WorkspaceServer, is_beneath
 
 # All hidden from the guest, which could otherwise move the root by making or removing one.
 _PROJECT_MARKERS = (".git", ".hg", ".jj", ".space-kernels-root")
@@ -30,8 +30,8 @@ def project_root(
 
 
 def check_mountable(root: PurePath) -> None:
-    covers = any(Path(each).is_relative_to(root) for each in (*_GUEST_FOLDERS, *_GUEST_TREES))
-    if covers or any(root.is_relative_to(tree) for tree in _GUEST_TREES):
+    covers = any(is_beneath(each, str(root)) for each in (*_GUEST_FOLDERS, *_GUEST_TREES))
+    if covers or any(is_beneath(str(root), tree) for tree in _GUEST_TREES):
         raise SpaceKernelsError(
             f"The folder {root} cannot be shared, as it would cover the guest's own system.",
             'Start the kernel in another folder, or set workspace = "none" in the profile.',

@@ -132,7 +132,10 @@ class Body:
         env = {name: value for name, value in provided.items() if name not in blueprint.profile.env}
         env |= passed_environment(blueprint.profile, client_env)
         share = blueprint.share.root if blueprint.share and first else None
-        await unless_abandoned(self._startup(sandbox).claim(cwd, env, share), sandbox.files)
+        # Only a folder further down can turn out to be hidden, which should fail the start itself.
+        startup, is_sure = self._startup(sandbox), first and cwd == (share or HOME)
+        claim = startup.claim_ahead(env, share) if is_sure else startup.claim(cwd, env, share)
+        await unless_abandoned(claim, sandbox.files)
         self.record.session = sandbox.session
         blueprint.kernel_info.update(sandbox.kernel_info)
 
@@ -162,6 +165,8 @@ class Body:
         self.on_record = True
 
     async def freeze(self) -> None:
+        with contextlib.suppress(SpaceKernelsError):
+            await self.live.catch_up(_BRIEF_SECONDS)
         self._frozen_at = time.monotonic()
         self.live.connection.close()  # a snapshot resets vsock without telling this end
         await self.live.vm.pause()

@@ -61,6 +61,7 @@ class Sandbox:
         self.parent: str | None = None  # the snapshot that the VM's changes are counted from
         self.disk_in_parent = False
         self._behind_rewound_cell: str | None = None
+        self._ahead: int | None = None  # the number of an order that nobody awaits
         self.exit: Exit | None = None
         self.failure: SpaceKernelsError | None = None
         self._numbers = itertools.count(
@@ -165,6 +166,13 @@ class Sandbox:
             self._require_kernel()
             raise GuestError(str(answer["error"]))
 
+    def order_ahead(self, op: str, **arguments: Any) -> None:
+        """Clients' messages wait for its answer, so the caller need not. A failure ends the VM."""
+        self._ahead = self.post(op, now=time.time(), **arguments)
+
+    async def catch_up(self, seconds: float) -> None:
+        await self.until(lambda: self._ahead is None or None, seconds)
+
     def _require_kernel(self) -> None:
         if self.exit:
             raise SpaceKernelsError(
@@ -203,7 +211,7 @@ class Sandbox:
         return self._behind_rewound_cell is not None and self.has_process
 
     def has_room(self, stream: Stream) -> bool:
-        return self.connection.endpoint.backlog(stream) < _LARGEST_BACKLOG
+        return self._ahead is None and self.connection.endpoint.backlog(stream) < _LARGEST_BACKLOG
 
     def send(self, stream: Stream, message: Message) -> None:
         self.connection.send(stream, signed(self.key, message))
@@ -272,6 +280,12 @@ class Sandbox:
     def _agent_said(self, words: dict[str, Any]) -> None:
         if words.get("id") in self._answers:
             self._answers[words["id"]] = words
+        elif self._ahead and words.get("id") == self._ahead:
+            if "error" in words:
+                error = GuestError(str(words["error"]))
+                self._fail(error.cause, error.fix)
+            else:
+                self._ahead = None
         elif words.get("event") == "exited" and not self.exit:
             output = last_lines(str(words["output"]).encode(errors="replace"))
             self.exit = Exit(max(-255, min(255, int(words["code"]))), output)

@@ -125,6 +125,14 @@ class Startup:
         sandbox.files.close()
         await sandbox.order("launcher", order={"op": "forget"})
 
+    async def claim_ahead(self, env: Mapping[str, str], share: str | None) -> None:
+        """A first claim at the top of the workspace. The client's own set-up runs beside it."""
+        if not (self._has_launcher and self._sandbox.connection.endpoint.connected):
+            await self.claim(share or HOME, env, share)
+            return
+        order = {"op": "claim", "cwd": share or HOME, "env": env}
+        self._sandbox.order_ahead("launcher", order=order, **({"share": share} if share else {}))
+
     async def claim(self, cwd: str, env: Mapping[str, str], share: str | None = None) -> None:
         """`share` is the path at which the workspace is first to be shown."""
         extras: dict[str, Any] = {"set_clock": True} | ({"share": share} if share else {})

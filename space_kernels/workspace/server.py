@@ -21,18 +21,16 @@ class WorkspaceServer(Folder):
         self, root: Path, *, writable: bool, show: Sequence[str], conceal: Sequence[Path]
     ) -> None:
         root = Path(os.path.realpath(root))
+        top, concealed = os.fspath(root), []
         for path in conceal:
-            if root.is_relative_to(os.path.realpath(path)):
+            places = list(_places(os.fspath(path)))
+            if is_beneath(top, places[-1]):
                 raise SpaceKernelsError(
                     f"The folder {root} is part of {path}, which a kernel may not see.",
                     'Move the notebook elsewhere, or set workspace = "none" in the profile.',
                 )
-        concealed = [
-            b"/" + os.fsencode(place.relative_to(root))
-            for path in conceal
-            for place in _places(path)
-            if place.is_relative_to(root)
-        ]
+            inside = (place for place in places if is_beneath(place, top))
+            concealed += [os.fsencode(place[len(top.rstrip("/")) :]) for place in inside]
         rules = HostRules(writable=writable, show=map(os.fsencode, show), conceal=concealed)
         try:
             super().__init__(root, rules)
@@ -43,14 +41,22 @@ class WorkspaceServer(Folder):
             ) from error
 
 
-def _places(path: Path) -> Iterator[Path]:
-    """Yields where `path` leads and every link on the way: replacing one would redirect it."""
-    here, ahead, links = Path("/"), list(path.absolute().parts), 0
+def is_beneath(path: str, folder: str) -> bool:
+    """For normal paths. These run at every start, where pathlib would cost milliseconds."""
+    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
+
+
+def _places(path: str) -> Iterator[str]:
+    """Yields every link on the way, since replacing one would redirect it, then where it leads."""
+    here, links = "/" if os.path.isabs(path) else os.getcwd(), 0
+    ahead = path.split("/")
     while ahead:
-        step = Path(os.path.normpath(here / ahead.pop(0)))
+        step = os.path.normpath(os.path.join(here, ahead.pop(0)))
         if os.path.islink(step) and links < _MAX_LINKS:
             yield step
-            ahead[:0] = step.readlink().parts
+            target = os.readlink(step)
+            here = "/" if os.path.isabs(target) else here
+            ahead[:0] = target.split("/")
             links += 1
         else:
             here = step
