@@ -8,7 +8,7 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,unshare --user --map-root-user --map
 WITH_KVM := $(AS_ROOT) $(BIN)/python -m tests.kvm_host.run
 PYTEST = $(AS_ROOT) $(BIN)/pytest -q --durations 10 --slow $(SLOW)
 ON_FIRECRACKER = $(WITH_KVM) -m pytest -q --durations 10 --slow $(SLOW) --lane firecracker
-TOOLS := $(addprefix $(BIN)/,vault weed helm kube-apiserver etcd)
+TOOLS := $(addprefix $(BIN)/,vault weed helm kube-apiserver etcd configurable-http-proxy)
 SLOW := skip
 
 .PHONY: run lab quick test test-all bench lint packages test-packages test-images
@@ -33,9 +33,11 @@ test-all:
 	$(MAKE) test SLOW=also
 
 bench: test-images
+	rm -f .cache/results/bench-*
 	$(AS_ROOT) $(BIN)/python -m tests.bench --lane process
 	$(AS_ROOT) $(BIN)/python -m tests.bench --lane qemu
 	$(WITH_KVM) -m tests.bench --lane firecracker
+	$(BIN)/python -m tests.bench.chart
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -49,7 +51,7 @@ packages:
 	@scripts/install-packages $(PACKAGES)
 
 test-packages: | packages
-	@scripts/install-packages chromium $(if $(shell command -v npm),,npm)
+	@scripts/install-packages chromium libpam-modules openssl systemd $(if $(shell command -v npm),,npm)
 
 .venv/product: pyproject.toml | packages
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
