@@ -92,7 +92,10 @@ class Kernels(MappingKernelManager):
     async def take_up(self, kernel_id: str, kernel_name: str, **options: Any) -> None:
         """Become the client of a kernel that has none, without waking it."""
         if not await self.is_sandboxed(kernel_name):
-            raise NotFound(f"The kernelspec {kernel_name!r} is gone.", "Run: space-kernels setup")
+            raise NotFound(
+                f"The kernelspec {kernel_name!r} is gone.",
+                "Run `space-kernels setup`, and restart the server.",
+            )
         # Finding a killed server's file, Jupyter would assume that it had loaded it.
         Path(self.connection_dir, f"kernel-{kernel_id}.json").unlink(missing_ok=True)
         try:
