@@ -37,11 +37,13 @@ class SandboxedKernels(MappingKernelManager):
         except NoSuchKernel:
             spec = None
         if not (spec and is_sandboxed(spec.metadata)):
-            raise web.HTTPError(
-                403,
-                f"This server runs kernels only in microVMs, and {kernel_name!r} is not one of "
-                f"them. Choose another, such as {self.default_kernel_name!r}.",
+            cause = (
+                f"This server runs kernels only in microVMs, and has none named {kernel_name!r}."
             )
+            fix = f"Choose another, such as {self.default_kernel_name!r}."
+            if kernel_name == self.default_kernel_name:
+                fix = "Run `space-kernels setup`, or see the server's log."
+            raise web.HTTPError(403, f"{cause} {fix}")
         return manager, kernel_name, kernel_id
 
 

@@ -22,12 +22,15 @@ class Offer:
         self, client: Client, log: logging.Logger, on_installed: Callable[[], None]
     ) -> None:
         self._client, self._on_installed, self.installed = client, on_installed, False
+        self.folders: dict[str, str] = {}  # by the kernelspec's name
         self.errand = Errand(self._install, "The microVM kernels are not on offer yet.", log)
 
     async def _install(self) -> None:
         if not self.installed:
             specs = await self._client.async_call("kernelspecs")
             await asyncio.to_thread(kernelspecs.install, specs)
+            names = [f"space-{profile}" for profile in specs]
+            self.folders = {name.lower(): str(kernelspecs.folder() / name) for name in names}
             self.installed = True
             self._on_installed()
 
@@ -37,11 +40,20 @@ class Offer:
 
 
 class OfferedSpecs(KernelSpecManager):
-    """The first page may ask before the daemon has answered, or the daemon may start late."""
+    """Finds them even where JupyterHub's `disable_user_config` hides the rest of their folder."""
 
     offer: Offer
 
+    def find_kernel_specs(self) -> dict[str, str]:
+        allowed = self.allowed_kernelspecs or self.offer.folders
+        offered = {name: path for name, path in self.offer.folders.items() if name in allowed}
+        return offered | super().find_kernel_specs()
+
+    def _find_spec_directory(self, kernel_name: str) -> str | None:
+        return super()._find_spec_directory(kernel_name) or self.offer.folders.get(kernel_name)
+
     def get_all_specs(self) -> Any:
+        """The first page may ask before the daemon has answered, or the daemon may start late."""
         # Jupyter's handlers accept either, as a gateway's manager is asynchronous.
         return super().get_all_specs() if self.offer.installed else self._specs_after_offer()
 

@@ -33,6 +33,8 @@ def test_installing_the_wheel_enables_the_extension(tmp_path):
 
 def test_a_system_daemons_profiles_are_on_offer_from_the_first_request(tmp_path):
     config = "c.SpaceKernels.compulsory = True\n"
+    # As with JupyterHub's `disable_user_config`, the user's own folder is not searched.
+    config += "import jupyter_client.kernelspec as specs; specs.jupyter_path = lambda *_: []\n"
     config += f"c.MappingKernelManager.default_kernel_name = {SMALL!r}"
     with running_system("process") as system:
         env = environment_under(tmp_path) | system.user("root").variables
