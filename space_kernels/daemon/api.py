@@ -19,6 +19,7 @@ from space_kernels.daemon.access import Limits
 from space_kernels.daemon.activity import Activity
 from space_kernels.daemon.exchange import Exchange
 from space_kernels.daemon.host import Host
+from space_kernels.daemon.keeper import Need
 from space_kernels.daemon.kernel import Kernel
 from space_kernels.daemon.lifecycle import Event
 from space_kernels.daemon.porters import Porters
@@ -55,9 +56,11 @@ class Call(Exchange):
     async def _call_drain(self) -> None:
         self._only_for_the_admin("drain or stop it")
         await self._host.suspend_all()
+        await asyncio.gather(*(each.roaming.hand_back() for each in self._host.services.values()))
 
     async def _call_shutdown(self) -> None:
-        await self._call_drain()
+        self._only_for_the_admin("drain or stop it")
+        await self._host.suspend_all()
         self._activity.finished.set()
 
     async def _call_prepare(self, profile: str, recheck_host: bool = False) -> None:
@@ -142,6 +145,7 @@ class Call(Exchange):
         self._service = self._host.service_for(self._caller)
         if not (found := self._service.kernels.get(kernel)):
             raise NotFound(f"Kernel {kernel!r} is gone.", "Start another.")
+        await found.keeper.for_a_client()
         if found.on_exit or found.is_starting:
             raise SpaceKernelsError(f"Kernel {kernel!r} has a client.", "Start another.")
         self._service.show_to_caller(found)
@@ -171,9 +175,10 @@ class Call(Exchange):
         self, kernel: str, lasting: bool | None = None, labels: _Labels | None = None
     ) -> None:
         found = self._service.find(kernel)
-        found.record.lasting = found.record.lasting if lasting is None else lasting
-        found.record.labels = found.record.labels if labels is None else labels
-        await found.remember()
+        async with found.keeper.holding(Need.RECORD):
+            found.record.lasting = found.record.lasting if lasting is None else lasting
+            found.record.labels = found.record.labels if labels is None else labels
+            await found.remember()
 
     async def _call_restart(self, kernel: str, launch: Launch) -> dict[str, Any]:
         found = self._service.find(kernel)
@@ -191,7 +196,9 @@ class Call(Exchange):
             await self._service.stop(found)
 
     async def _call_stop(self, kernel: str) -> None:
-        await self._service.stop(self._service.find(kernel))
+        found = self._service.find(kernel)
+        await found.keeper.fetch()
+        await self._service.stop(found)
 
     async def _call_connection(self, kernel: str) -> dict[str, Any]:
         found = self._service.find(kernel)
@@ -214,10 +221,15 @@ class Call(Exchange):
     # Snapshots.
 
     async def _call_pause(self, kernel: str) -> None:
-        await self._service.find(kernel).apply(Event.PAUSE)
+        await self._halt(kernel, Event.PAUSE)
 
     async def _call_suspend(self, kernel: str) -> None:
-        await self._service.find(kernel).apply(Event.SUSPEND)
+        await self._halt(kernel, Event.SUSPEND)
+
+    async def _halt(self, kernel: str, event: Event) -> None:
+        if (found := self._service.find(kernel)).keeper.elsewhere:
+            await found.keeper.fetch()
+        await found.apply(event)
 
     async def _call_resume(self, kernel: str) -> None:
         await self._service.find(kernel).apply(Event.RESUME)
@@ -326,7 +338,7 @@ def _described(kernel: Kernel) -> dict[str, Any]:
         "attached": bool(kernel.on_exit) or kernel.is_starting,
         "exited": kernel.exit_code is not None,
         "labels": record.labels,
-    }
+    } | kernel.keeper.elsewhere
 
 
 def application(host: Host, activity: Activity, *, public: bool = False) -> web.Application:

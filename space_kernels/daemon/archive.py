@@ -1,6 +1,8 @@
 """The daemon's side of the snapshot store: which store and key, and what to delete from it."""
 
 import asyncio
+import contextlib
+import dataclasses
 import logging
 import threading
 import time
@@ -10,28 +12,30 @@ from pathlib import Path
 from space_kernels.config import Config, load_config
 from space_kernels.daemon.pins import Pins
 from space_kernels.daemon.records import Records
+from space_kernels.daemon.shipping import PINS, Shipping
 from space_kernels.daemon.stored import Record
+from space_kernels.daemon.stores import Stores, folder_for, own
 from space_kernels.egress.secret_store import SecretStore
 from space_kernels.errors import BadInput, NotFound, SpaceKernelsError
 from space_kernels.paths import Paths, private_folder
-from space_kernels.snapshots import keyring, keys
+from space_kernels.snapshots.bucket import Bucket
+from space_kernels.snapshots.mirror import Mirror
 from space_kernels.snapshots.retention import Policy
+from space_kernels.snapshots.settings import S3
 from space_kernels.snapshots.store import Store, Summary, Whole
-from space_kernels.snapshots.users import USERS, encode_user
+from space_kernels.snapshots.users import encode_user
 from space_kernels.vmm.base import DISK, MEMORY
 
 UNDO = "before-rollback"
+AUTOMATIC = (None, UNDO)  # the names of snapshots that end with their kernel
 _TEMPLATE = "template "  # begins the kernel name under which a template's memory is stored
-_DEFAULT_KEY = "snapshot.key"
 _PRUNE_SECONDS = 300
 _DEFAULT_KEEP = 7 * 86400
-_USER = "{user}"
-_key_lock = threading.Lock()
 log = logging.getLogger(__name__)
 
 
-def _own(folder: Path, user: str | None) -> Path:
-    return folder if user is None else folder / USERS / encode_user(user)
+def _of_kernels(snapshots: Sequence[Summary]) -> list[Summary]:
+    return [each for each in snapshots if not each.kernel.startswith((_TEMPLATE, PINS))]
 
 
 def resolve_snapshot(wanted: str, snapshots: Sequence[Summary]) -> Summary:
@@ -46,6 +50,12 @@ def resolve_snapshot(wanted: str, snapshots: Sequence[Summary]) -> Summary:
     )
 
 
+def _on_s3(store: Store) -> Mirror:
+    if not isinstance(store, Mirror):
+        raise SpaceKernelsError("The store is no longer on S3.", "Restart the daemon.")
+    return store
+
+
 class Archive:
     """Methods that are not async block, and are for worker threads."""
 
@@ -54,8 +64,14 @@ class Archive:
     ) -> None:
         self.paths, self._in_use, self.user = paths, in_use, user
         self.quota: Callable[[], int] = lambda: self.config().snapshots.quota
-        self.records = Records(private_folder(_own(paths.state, user)) / "records.sqlite")
-        self.pins = Pins(paths.pinned if user is None else _own(paths.data, user) / "pinned")
+        self.on_tidied: Callable[[], None] = lambda: None
+        self._name = name = None if user is None else encode_user(user)
+        self.records = Records(private_folder(own(paths.state, name)) / "records.sqlite")
+        self.pins = Pins(own(paths.data, name) / paths.pinned.name, paths, self._fetch_pins)
+        self.shipping = Shipping(
+            encode_user(user), self.mirror, self._admins_mirror, self.pins.files_of
+        )
+        self._s3: list[S3 | None] = []  # empty until the config has been read
         self._store: Store | None = None  # kept, for the listing that it remembers
         self._base_lock = threading.Lock()
         self._tidying: asyncio.Task[None] | None = None
@@ -65,43 +81,67 @@ class Archive:
     def config(self) -> Config:
         return load_config(self.paths.config_file)
 
-    def _key(self, setting: str | None, user: str | None) -> keys.Key:
-        setting = (setting or f"file:{_DEFAULT_KEY}").replace(_USER, encode_user(user))
-        return keys.open_key(setting, self.paths.config)
+    @property
+    def s3(self) -> S3 | None:
+        """It follows the config only while there is no kernel, which could hold a lease."""
+        if not (self._s3 and self._in_use()):
+            self._s3 = [self.config().snapshots.s3]
+        return self._s3[0]
 
-    def _location(self, user: str | None) -> tuple[Path, keys.Key]:
-        settings = self.config().snapshots
-        return _own(settings.store or self.paths.snapshots, user), self._key(settings.key, user)
+    @property
+    def is_on_s3(self) -> bool:
+        with contextlib.suppress(SpaceKernelsError):  # a bad config is for others to report
+            return self.s3 is not None
+        return any(self._s3)
+
+    def bucket(self, s3: S3) -> Bucket:
+        return Bucket(s3, self._name)
+
+    def leases(self, s3: S3) -> Path:
+        return own(self.paths.state, self._name) / "leases" / folder_for(s3)
+
+    def _stores(self) -> Stores:
+        return Stores(self.paths, dataclasses.replace(self.config().snapshots, s3=self.s3))
 
     def store(self, *, writing: bool = False) -> Store:
-        folder, key = self._location(self.user)
-        self._store = store = Store(folder, key)
-        if writing and isinstance(key, keys.FileKey):
-            with _key_lock:
-                if not key.path.exists() and self._may_generate_key(store):
-                    keys.generate_key_file(key.path)
+        self._store = store = self._stores().open(self._name, writing=writing)
         return store
 
-    def _may_generate_key(self, store: Store) -> bool:
-        """Only a key file that no store is bound to yet, and that the admin did not name."""
-        settings = self.config().snapshots
-        if settings.key:
-            return _USER in settings.key and store.is_new()
-        return not keyring.any_below(settings.store or self.paths.snapshots) and store.is_new()
+    def mirror(self) -> Mirror:
+        return _on_s3(self.store(writing=True))
+
+    def _admins_mirror(self) -> Mirror:
+        return _on_s3(self._stores().open(None, writing=True))
+
+    def _fetch_pins(self, template: str, target: Path) -> bool:
+        return bool(self.s3) and self.shipping.fetch_pins(template, target, self.pins.lookalikes)
 
     def secrets(self) -> SecretStore:
         """A name that a user has not set is looked up among the admin's."""
-        admins = None if self.user is None else SecretStore(*self._location(None))
-        return SecretStore(*self._location(self.user), fallback=admins)
+        stores = self._stores()
+        admins = None if self.user is None else SecretStore(*stores.location(None))
+        return SecretStore(*stores.location(self._name), fallback=admins)
 
     def set_secret(self, name: str, value: bytes) -> None:
         self.store(writing=True)
         self.secrets().set(name, value)
 
-    def snapshots(self, kernel_id: str | None = None) -> list[Summary]:
-        store = self.store()
-        found = [] if store.is_new() else store.list(kernel_id)
-        return [each for each in found if not each.kernel.startswith(_TEMPLATE)]
+    def snapshots(self) -> list[Summary]:
+        if (store := self.store()).is_new():
+            return []
+        return _of_kernels(store.everywhere() if isinstance(store, Mirror) else store.list())
+
+    def unsent(self) -> list[str]:
+        """The snapshots that the bucket is still to get, oldest first."""
+        if not isinstance(store := self.store(), Mirror):
+            return []
+        ended = {record.id for record in self.records.all() if record.ended}
+        unsent = _of_kernels(store.unsent())
+        return [s.id for s in unsent if not (s.kernel in ended and s.name in AUTOMATIC)]
+
+    def prune_bucket(self) -> None:
+        if not self.store().is_new():
+            self.shipping.prune(self.quota(), self._protected(self.records.all()))
 
     def base_of(self, template: Path) -> str:
         """A snapshot of the template's memory, for each clone's first diff to build on."""
@@ -132,7 +172,7 @@ class Archive:
             raise
 
     def rotate_key(self, to: str | None) -> None:
-        self.store(writing=True).rotate(self._key(to, self.user) if to else None)
+        self._stores().rotate(to)
 
     def saved(self, summary: Summary, quota: int) -> None:
         self._added += summary.stored
@@ -155,15 +195,19 @@ class Archive:
                 await asyncio.to_thread(self._tidy)
             except (SpaceKernelsError, OSError) as error:
                 log.warning("Old snapshots were not removed: %s", error)
+            self.on_tidied()
+
+    def _protected(self, records: Sequence[Record]) -> set[str]:
+        needed = {record.snapshot for record in records if not record.ended} | {*self._in_use()}
+        return {each for each in needed if each}
 
     def _tidy(self) -> None:
-        if (store := self.store()).is_new():
+        if not (store := self.store()).objects.path.exists() or store.is_new():
             return
         records = self.records.all()
         ended = {record.id for record in records if record.ended}
-        automatic = [s for s in store.list() if s.kernel in ended and s.name in (None, UNDO)]
-        needed = {record.snapshot for record in records if not record.ended} | {*self._in_use()}
-        protected = {each for each in needed if each}
+        automatic = [s for s in store.list() if s.kernel in ended and s.name in AUTOMATIC]
+        protected = self._protected(records)
         store.delete(each.id for each in automatic if each.id not in protected)
         keep = {record.id: record.blueprint.profile.keep for record in records}
         policy = Policy(_DEFAULT_KEEP, self.quota(), keep)

@@ -26,6 +26,7 @@ from space_kernels.egress.decisions import OnBlocked
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.snapshots.store import Summary
 from space_kernels.vmm.base import Vmm
+from space_kernels.vmm.process import Process
 
 NewSandbox = Callable[[], Awaitable[tuple[Sandbox, Template]]]
 _KILL_SECONDS = 60
@@ -48,6 +49,8 @@ class Body:
         self.sandbox: Sandbox | None = None
         self.template: Template | None = None  # while the VM is the clone that it began as
         self.program = ""  # that runs the VM
+        self.on_vmm: Callable[[Process], None] = lambda process: None  # before it serves anyone
+        self.has_moved = False  # from another host, whose relay knew of any running cell
         self.on_record = record.snapshot is not None
         self.frozen_for = 0.0  # the last freeze, in seconds
         self._frozen_at: float | None = None
@@ -87,6 +90,7 @@ class Body:
 
     async def adopt_clone(self, sandbox: Sandbox, template: Template) -> None:
         self.sandbox, self.template, self.program = sandbox, template, str(template.vmm.program)
+        self.on_vmm(sandbox.vm.process)
         await self._serve_files(sandbox)
         await self.uplink.switch_to(await self.uplink.prepare(sandbox))
 
@@ -228,6 +232,7 @@ class Body:
         sandbox = await source.start(self._networks, exact=exact)
         gateway, before = None, (record.snapshot, record.saved, record.exact)
         try:
+            self.on_vmm(sandbox.vm.process)
             gateway = await self.uplink.prepare(sandbox, source.moment.names)
             sandbox.session, sandbox.key = record.session, guest_key(record.blueprint.kernel)
             sandbox.has_process = sandbox.keeps_messages = True
@@ -247,5 +252,6 @@ class Body:
         await self.discard()
         self.sandbox, self.program = sandbox, str(source.vmm.program)
         await self.uplink.switch_to(gateway)
-        if source.moment.busy and not exact:
+        if source.moment.busy and (self.has_moved or not exact):
             sandbox.await_rewound_cell()
+        self.has_moved = False

@@ -108,6 +108,7 @@ class Exchange(web.RequestHandler):
                 )
             arguments = self._read_arguments(call)
             self._service = self._host.service_for(self._caller, arguments.get("kernel"))
+            await self._service.roaming.before(name, arguments.get("kernel"))
             result = await call(self, **arguments)
             outcome = "done"
             return {"result": result}

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import signal
 from collections.abc import AsyncIterator, Callable, Coroutine
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from space_kernels.daemon import notices
 from space_kernels.daemon.adoption import NoteFile
@@ -13,6 +13,7 @@ from space_kernels.daemon.archive import UNDO, Archive
 from space_kernels.daemon.body import Body, NewSandbox
 from space_kernels.daemon.caretaker import Caretaker
 from space_kernels.daemon.front import Front
+from space_kernels.daemon.keeper import Keeper, Need
 from space_kernels.daemon.lifecycle import Event, State, Step, plan
 from space_kernels.daemon.networks import Networks
 from space_kernels.daemon.saving import Unpacked
@@ -23,6 +24,10 @@ from space_kernels.errors import SpaceKernelsError
 from space_kernels.link.streams import Stream
 from space_kernels.snapshots.store import Summary
 
+if TYPE_CHECKING:
+    from space_kernels.daemon.roaming import Roaming
+
+_NEEDS = {Event.RESUME: Need.RUN, Event.CHECKPOINT: Need.RECORD}
 _ARRIVALS = {State.RUNNING: "resumed", State.PAUSED: "paused", State.SUSPENDED: "suspended"}
 log = logging.getLogger(__name__)
 
@@ -32,6 +37,7 @@ class Home(Protocol):
     archive: Archive
     networks: Networks
     workspaces: Workspaces
+    roaming: "Roaming"
 
     async def admit(self, kernel: "Kernel") -> None: ...
 
@@ -56,10 +62,12 @@ class Kernel:
         self.closing = False  # the daemon is closing, so nothing may wake it
         self.stopped = asyncio.Event()
         self.caretaker = Caretaker(self)
+        self.keeper = Keeper(self, home.roaming)
+        self.body.on_vmm = self.keeper.leash.add
         self.is_starting = not record.snapshot
         self._note = NoteFile(home.archive.paths, record)
         self._lock = asyncio.Lock()
-        self._launching = self._admitted = self._stopping = False
+        self._launching = self._admitted = self.is_stopping = False
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
@@ -88,10 +96,11 @@ class Kernel:
             self._admitted = True  # until the end of this turn
 
     @contextlib.asynccontextmanager
-    async def _turn(self, *, alive: bool = True) -> AsyncIterator[None]:
-        async with self._lock:
+    async def _turn(self, need: Need = Need.RUN, *, alive: bool = True) -> AsyncIterator[None]:
+        async with self.keeper.holding(need), self._lock:
             if alive or self.stopped.is_set():
                 self._require_alive()
+            self.keeper.confirm(need)
             try:
                 yield
             except (OSError, EOFError) as error:
@@ -108,7 +117,8 @@ class Kernel:
         if not sandbox or not sandbox.has_process or self.exit_code is not None or self._launching:
             self._note.remove()
             return
-        paused, vm = self.state is State.PAUSED, sandbox.vm.process.folder.name
+        paused = self.state is State.PAUSED and not self.keeper.paused_it
+        vm = sandbox.vm.process.folder.name
         user, names = self._home.user, body.uplink.names
         self._note.write(Note(self.record, user, vm, body.program, paused, self.client, names))
 
@@ -171,7 +181,7 @@ class Kernel:
         self._home.announce(self, "suspended")
 
     async def apply(self, event: Event, name: str | None = None) -> Summary | None:
-        async with self._turn():
+        async with self._turn(_NEEDS.get(event, Need.NOTHING)):
             return await self._apply(event, name)
 
     async def _apply(
@@ -196,6 +206,7 @@ class Kernel:
                         await self.body.set_clock()
                     case Step.STORE:
                         summary = await self.body.store(name)
+                        self.keeper.saved()
                     case Step.DISCARD:
                         self.caretaker.rest()
                         await self.body.discard()
@@ -275,8 +286,9 @@ class Kernel:
         return self.in_background(self._adopt(note))
 
     async def _adopt(self, note: Note) -> None:
-        async with self._turn():
+        async with self._turn(Need.NOTHING):
             try:
+                await self.keeper.regain(note.vm)
                 await self.body.take_over(note)
                 if note.paused:
                     await self._apply(Event.PAUSE)
@@ -290,17 +302,20 @@ class Kernel:
 
     async def add_rule(self, rule: Rule, *, allow: bool) -> None:
         await self.body.uplink.require_network()
-        self.body.uplink.add_rule(rule, allow=allow)  # at once, even during a snapshot
-        await self.remember()
+        async with self.keeper.holding(Need.RECORD):
+            self.body.uplink.add_rule(rule, allow=allow)  # at once, even during a snapshot
+            await self.remember()
 
     async def remember(self) -> None:
         """Make a change to the record last."""
-        async with self._turn(alive=False):
+        async with self._turn(Need.RECORD, alive=False):
             if self.body.on_record:
                 await asyncio.to_thread(self.body.put_on_record)
 
     async def follow_move(self, old: str, new: str) -> None:
-        async with self._turn(alive=False):
+        share = self.record.blueprint.share
+        need = Need.RECORD if share and share.moved(old, new) != share else Need.NOTHING
+        async with self._turn(need, alive=False):
             await self.body.follow_move(old, new)
 
     async def forward(self, guest_port: int, host_port: int) -> int:
@@ -331,7 +346,7 @@ class Kernel:
 
     async def stop(self, *, keep: bool = False) -> None:
         """With `keep`, the next daemon carries on with it, and clients are told nothing."""
-        self._stopping = True
+        self.is_stopping = True
         if not keep:
             self._ended(-signal.SIGKILL, "The kernel was stopped.")
         if self._launching and self.body.sandbox:
@@ -353,7 +368,7 @@ class Kernel:
             self._note.remove()
             if self.on_exit:
                 self.on_exit(self.run, code)
-            elif not (self.is_starting or self._stopping):
+            elif not (self.is_starting or self.is_stopping):
                 self.in_background(self._home.clear_up_after(self))
 
     def fell_back(self, cause: str) -> None:
@@ -422,9 +437,21 @@ class Kernel:
         if self.relay.has_held:
             self.wanted()
 
+    async def give_up(self, name: str, *, even_if_suspended: bool) -> str | None:
+        """Another host has the kernel. Gives the snapshot of what was only here, if anything."""
+        async with self._lock:
+            if self.body.sandbox and (self.body.sandbox.failure or self.exit_code is not None):
+                await self._drop_to_snapshot()
+            saved = None
+            if self.body.sandbox or (even_if_suspended and self.record.snapshot):
+                saved = await self._apply(Event.SET_ASIDE, name)
+            await self._drop_to_snapshot()
+            self._note.remove()
+            return saved.id if saved else None
+
     async def return_to_snapshot(self) -> None:
         """After a crash that no client is there to see."""
         async with self._lock:
-            if self.exit_code is not None and not (self.on_exit or self._stopping):
+            if self.exit_code is not None and not (self.on_exit or self.is_stopping):
                 code, self.exit_code = self.exit_code, None
                 await self._lose_vm(f"It exited with status {code}.")

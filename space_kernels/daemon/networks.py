@@ -80,6 +80,7 @@ class Networks:
         archive: Archive,
         on_blocked: OnBlocked,
         names: bytes | None,
+        authority: Authority | None = None,
     ) -> Gateway:
         """Secrets and [network] come from today's config, and the rules from the kernel."""
         config = archive.config()
@@ -88,7 +89,7 @@ class Networks:
             namespace,
             policy=policy_of(profile),
             settings=config.network,
-            authority=self.authority,
+            authority=authority or self.authority,
             secrets=Credentials(secrets, archive.secrets() if secrets else None),
             on_blocked=on_blocked,
             index=await self._package_index(profile),

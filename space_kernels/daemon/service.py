@@ -19,6 +19,7 @@ from space_kernels.daemon.archive import Archive, resolve_snapshot
 from space_kernels.daemon.kernel import Kernel
 from space_kernels.daemon.lifecycle import Event
 from space_kernels.daemon.porters import Porters
+from space_kernels.daemon.roaming import Roaming
 from space_kernels.daemon.sandbox import Sandbox
 from space_kernels.daemon.saving import Unpacked
 from space_kernels.daemon.sharing import Launch, LocalWorkspaces, Share, Workspaces
@@ -75,6 +76,7 @@ class Service:
         self.kernels: dict[str, Kernel] = {}
         self.archive = Archive(host.paths, self._snapshots_in_use, user)
         self.archive.quota = lambda: self._quota(host.config()).snapshots or 0
+        self.roaming = Roaming(self)
         self.workspaces: Workspaces = LocalWorkspaces() if user is None else Porters()
         self.watchers: list[Callable[..., object]] = []
         self._wanted: list[str] = []  # snapshots that a rollback or a fork is about to use
@@ -112,6 +114,7 @@ class Service:
             if not record.exact:
                 kernel.fell_back("Its daemon or its host stopped")
         self.archive.tidy_soon()
+        self.roaming.recover()
         return adoptions
 
     async def _await_client(self, kernel: Kernel, adopted: Awaitable[None]) -> None:
@@ -257,13 +260,15 @@ class Service:
         if self.kernels.get(kernel.id) is kernel:
             del self.kernels[kernel.id]
             self.announce(kernel, "stopped")
-            if kernel.body.on_record:
-                await asyncio.to_thread(self.archive.end, kernel.record)
-                self.archive.tidy_soon()
+            async with self.roaming.ending(kernel):
+                if kernel.body.on_record:
+                    await asyncio.to_thread(self.archive.end, kernel.record)
+                    self.archive.tidy_soon()
 
     async def release(self, kernel: Kernel) -> None:
         """The kernel's client has gone."""
         kernel.on_exit = kernel.client = None
+        kernel.keeper.changed()
         if kernel.record.lasting and kernel.record.snapshot and kernel.asleep:
             kernel.exit_code = None  # a shutdown or a restart was cut short
         if self._host.closing:
@@ -348,7 +353,7 @@ class Service:
         forks: list[Kernel] = []
         with self._using(origin):
             source = await asyncio.to_thread(Unpacked, self.archive, origin.id)
-            blueprint = source.moment.blueprint
+            blueprint = self.roaming.for_this_host(source.moment.blueprint)
             parent = self.kernels.get(origin.kernel)
             if parent and parent.record.blueprint.template == blueprint.template:
                 blueprint = parent.record.blueprint  # with the rules that hold now
@@ -387,4 +392,5 @@ class Service:
                 await kernel.stop(keep=True)
             else:
                 await self.stop(kernel)
+        await self.roaming.close()
         await self.archive.tidied()

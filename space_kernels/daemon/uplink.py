@@ -49,9 +49,10 @@ class Uplink:
         """A gateway for a new VM, to pass to `switch_to` or to close."""
         if not sandbox.namespace:
             return None
-        profile = self._record.blueprint.profile
+        profile, archive = self._record.blueprint.profile, self._archive
+        authority = archive.pins.authority(self._record.blueprint)
         return await self._networks.gateway(
-            sandbox.namespace, profile, self._archive, self._on_blocked, names or None
+            sandbox.namespace, profile, archive, self._on_blocked, names or None, authority
         )
 
     async def switch_to(self, gateway: Gateway | None) -> None:

@@ -4,10 +4,12 @@ They lie in the snapshot store's folder, sealed with its data key. The user's ke
 one key, so rotating it cannot leave the secrets behind.
 """
 
+import time
 from pathlib import Path
 
 from space_kernels import config_values
 from space_kernels.errors import SpaceKernelsError
+from space_kernels.snapshots.bucket import Bucket, Outage
 from space_kernels.snapshots.keys import Key
 from space_kernels.snapshots.manifest import SECRETS
 from space_kernels.snapshots.objects import Folder, explained
@@ -17,6 +19,7 @@ from space_kernels.snapshots.store import Store
 LONGEST = 16384
 
 _FORMAT = b"\1"
+_FRESH_SECONDS, _OUTAGE_SECONDS = 5, 60
 
 
 def checked(value: bytes, origin: str) -> bytes:
@@ -31,20 +34,50 @@ def checked(value: bytes, origin: str) -> bytes:
 
 
 class SecretStore:
-    def __init__(self, folder: Path, key: Key, fallback: "SecretStore | None" = None) -> None:
-        """`folder` and `key` are those of the snapshot store. Only `get` uses the fallback."""
-        self._store, self._fallback = Store(folder, key), fallback
+    def __init__(
+        self,
+        folder: Path,
+        key: Key,
+        bucket: Bucket | None = None,
+        fallback: "SecretStore | None" = None,
+    ) -> None:
+        """The first three are those of the snapshot store. Only `get` uses the fallback."""
+        self._store, self._bucket, self._fallback = Store(folder, key, bucket), bucket, fallback
         self._objects: Folder = self._store.objects
+        self._fresh_until: dict[str, float] = {}
+
+    def _refresh(self, path: str) -> None:
+        """The copy on this host serves for a few seconds, and through an outage."""
+        if not self._bucket or time.monotonic() < self._fresh_until.get(path, 0):
+            return
+        here = self._objects.get(path)
+        try:
+            there = self._bucket.get(path)
+        except Outage:
+            if here is None and path not in self._fresh_until:
+                raise
+            self._fresh_until[path] = time.monotonic() + _OUTAGE_SECONDS
+            return
+        if not there:
+            self._objects.delete([path])
+        elif there.data != here:
+            self._store.sealer()  # the keyring comes first, as in every store
+            self._objects.put(path, there.data)
+        self._fresh_until[path] = time.monotonic() + _FRESH_SECONDS
 
     def set(self, name: str, value: str | bytes) -> None:
         data = checked(value.encode() if isinstance(value, str) else value, f"The value of {name}")
         path = _path(name)
         with explained(f"store the secret {name}"):
-            self._objects.put(path, _FORMAT + self._store.sealer().seal(path, data))
+            stored = _FORMAT + self._store.sealer().seal(path, data)
+            if self._bucket:
+                self._bucket.put(path, stored)
+            self._objects.put(path, stored)
 
     def get(self, name: str) -> bytes:
         path, fix = _path(name), f"Run: space-kernels secret set {name}"
         with explained(f"read the secret {name}"):
+            self._refresh(path)
             stored = self._objects.get(path)
             if stored is None and self._fallback:
                 return self._fallback.get(name)
@@ -62,7 +95,7 @@ class SecretStore:
 
     def names(self) -> list[str]:
         with explained("list the secrets"):
-            return sorted(self._objects.list(SECRETS))
+            return sorted((self._bucket or self._objects).list(SECRETS))
 
     def remove(self, name: str) -> None:
         if name not in self.names():
@@ -70,6 +103,8 @@ class SecretStore:
                 f"There is no secret {name!r}.", "See them with: space-kernels secret list"
             )
         with explained(f"remove the secret {name}"):
+            if self._bucket:
+                self._bucket.delete([_path(name)])
             self._objects.delete([_path(name)])
             self._objects.flush(SECRETS)
 

@@ -17,6 +17,13 @@ class ChunkReader:
         self._objects, self._sealer, self._damaged = objects, sealer, damaged
 
     def read(self, chunk: bytes) -> bytes:
+        return self._open(chunk)[1]
+
+    def sealed(self, chunk: bytes) -> bytes:
+        """As it is stored, once it is known to be whole."""
+        return self._open(chunk)[0]
+
+    def _open(self, chunk: bytes) -> tuple[bytes, bytes]:
         name = chunk_name(chunk)
         sealed = self._objects.get(name)
         if sealed is None:
@@ -27,7 +34,7 @@ class ChunkReader:
             self._damaged.add(chunk)
             raise self._refusal(chunk, "damaged") from None
         self._damaged.discard(chunk)
-        return data
+        return sealed, data
 
     def require(self, chunk: bytes) -> None:
         """Reads the chunk only if there is reason to doubt it."""

@@ -85,14 +85,16 @@ def keep_unchanged(base: Layout, reader: ChunkReader) -> Layout:
     return base
 
 
-def restore(source: Layout, target: Path, reader: ChunkReader) -> None:
+def restore(
+    source: Layout, target: Path, read: Callable[[bytes], bytes], threads: int = _THREADS
+) -> None:
     def restore_piece(piece: Piece) -> None:
-        sparse.write_spans(fd, piece.spans(reader.read(piece.chunk)), source.size)
+        sparse.write_spans(fd, piece.spans(read(piece.chunk)), source.size)
 
     fd = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
     try:
         os.ftruncate(fd, source.size)
-        _in_threads(restore_piece, source.pieces)
+        in_threads(restore_piece, source.pieces, threads)
     except BaseException:
         # A VMM would load half a memory image without complaint, but it refuses an empty one.
         os.ftruncate(fd, 0)
@@ -111,19 +113,21 @@ def _write(packs: Iterable[Pack], writer: ChunkWriter) -> list[Piece]:
     def write(pack: Pack) -> Piece:
         return Piece(writer.write(pack.data), len(pack.data) // PAGE, pack.packed_runs)
 
-    return _in_threads(write, packs)
+    return in_threads(write, packs)
 
 
-def _in_threads(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+def in_threads(
+    work: Callable[[_Item], _Result], items: Iterable[_Item], threads: int = _THREADS
+) -> list[_Result]:
     """Like `Executor.map`, but it draws only a few items ahead, which bounds memory."""
     # Freeing one large block raises glibc's trim threshold. Otherwise it hands each chunk's buffers
     # back to the kernel, and faulting them in again makes a restore three times slower.
     bytes(4 * CHUNK_BYTES)
     results = []
     pending: deque[Future[_Result]] = deque()
-    with ThreadPoolExecutor(_THREADS, "snapshot") as pool:
+    with ThreadPoolExecutor(threads, "snapshot") as pool:
         for item in items:
             pending.append(pool.submit(work, item))
-            if len(pending) > 2 * _THREADS:
+            if len(pending) > 2 * threads:
                 results.append(pending.popleft().result())
         return results + [future.result() for future in pending]

@@ -9,6 +9,7 @@ import msgspec
 from space_kernels.snapshots.layout import Layout
 
 CHUNKS, SECRETS, SNAPSHOTS = "chunks", "secrets", "snapshots"
+LEDGER = "ledger"  # only in a bucket
 # Room for 64 GiB of memory in which no two neighbouring pages lie together.
 MANIFEST_LIMIT = 256 << 20
 

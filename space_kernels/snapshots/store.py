@@ -11,6 +11,7 @@ from pathlib import Path
 
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.snapshots import retention
+from space_kernels.snapshots.bucket import Bucket
 from space_kernels.snapshots.catalog import Catalog, NoSuchSnapshot
 from space_kernels.snapshots.chunks import ChunkReader, ChunkWriter
 from space_kernels.snapshots.files import (
@@ -23,7 +24,7 @@ from space_kernels.snapshots.files import (
     save_changes,
     save_whole,
 )
-from space_kernels.snapshots.keyring import Keyring
+from space_kernels.snapshots.keyring import Keyring, rotate
 from space_kernels.snapshots.keys import Key
 from space_kernels.snapshots.layout import CHUNK_BYTES, Layout
 from space_kernels.snapshots.manifest import (
@@ -36,7 +37,7 @@ from space_kernels.snapshots.manifest import (
     snapshot_name,
 )
 from space_kernels.snapshots.objects import Folder, explained
-from space_kernels.snapshots.pins import Pins
+from space_kernels.snapshots.pins import Pin, Pins
 from space_kernels.snapshots.sealing import Sealer
 
 __all__ = ["Changes", "NoSuchSnapshot", "Source", "Store", "Summary", "Unchanged", "Whole"]
@@ -45,9 +46,9 @@ __all__ = ["Changes", "NoSuchSnapshot", "Source", "Store", "Summary", "Unchanged
 class _Shared:
     """What every Store of one folder must agree on."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, bucket: Bucket | None) -> None:
         self.objects = Folder(folder)
-        self.keyring = Keyring(self.objects)
+        self.keyring = Keyring(self.objects, bucket)
         self.catalog = Catalog(self.objects)
         self.pins = Pins()
         self.damaged_chunks: set[bytes] = set()
@@ -58,10 +59,11 @@ _shared_lock = threading.Lock()
 
 
 class Store:
-    def __init__(self, folder: Path, key: Key) -> None:
+    def __init__(self, folder: Path, key: Key, bucket: Bucket | None = None) -> None:
+        """With a `bucket`, the data key is the one that all its hosts share."""
         folder = folder.resolve()
         with _shared_lock:
-            self._shared = _shared.setdefault(folder, _Shared(folder))
+            self._shared = _shared.setdefault(folder, _Shared(folder, bucket))
         self._objects, self._catalog = self._shared.objects, self._shared.catalog
         self._key = key
 
@@ -93,7 +95,7 @@ class Store:
             sealer = self._unlock()
             base = None
             if parent is not None and not all(isinstance(file, Whole) for file in files.values()):
-                base = self._catalog.hold(parent, sealer, pin)
+                base = self._hold(parent, sealer, pin)
             with self._objects.batch() as batch:
                 reader = self._reader(sealer)
                 writer = ChunkWriter(batch, sealer, reader, pin)
@@ -134,7 +136,7 @@ class Store:
                     f"Snapshot {id} has no file named {file}.",
                     f"Ask for one of: {', '.join(manifest.files)}.",
                 )
-            restore(manifest.files[file], target, reader)
+            restore(manifest.files[file], target, reader.read)
 
     def delete(self, ids: Iterable[str]) -> None:
         """Passes over ids that are already gone. The space comes back at the next `collect`."""
@@ -188,12 +190,18 @@ class Store:
                 for id in self._objects.list(kind)
             )
 
-    def rotate(self, new_key: Key | None = None) -> None:
-        """Wraps the data key under `new_key`, or else under the next version of the present key."""
-        keyring = self._shared.keyring
-        with explained("rotate the snapshot key"), keyring.changing:
-            keyring.rotate(self._key, new_key)
-            self._key = new_key or self._key
+    def rotate(self, new_key: Key | None = None, along: Iterable["Store"] = ()) -> None:
+        """Wraps the data key under `new_key`, or else under the next version of the present key.
+
+        `along` are the other stores that the present key opens.
+        """
+        stores = [self, *along]
+        with explained("rotate the snapshot key"), contextlib.ExitStack() as stack:
+            for store in stores:
+                stack.enter_context(store._shared.keyring.changing)
+            rotate([store._shared.keyring for store in stores], self._key, new_key)
+            for store in stores:
+                store._key = new_key or self._key
 
     def _over_quota(self, sealer: Sealer, quota: int, protected: Collection[str]) -> set[str]:
         snapshots, needs = [], {}
@@ -213,6 +221,9 @@ class Store:
         with keyring.changing:
             return keyring.unlock(self._key)
 
+    def _hold(self, id: str, sealer: Sealer, pin: Pin) -> Manifest:
+        return self._catalog.hold(id, sealer, pin)
+
     def _reader(self, sealer: Sealer) -> ChunkReader:
         return ChunkReader(self._objects, sealer, self._shared.damaged_chunks)
 
@@ -222,7 +233,7 @@ class Store:
             raise self._catalog.absent(id)
         sealer = self._unlock()
         with self._shared.pins.holding() as pin:
-            yield self._catalog.hold(id, sealer, pin), self._reader(sealer)
+            yield self._hold(id, sealer, pin), self._reader(sealer)
 
 
 def _base(parent: Manifest | None, file: str) -> Layout:

@@ -1,0 +1,118 @@
+"""A local store in front of a bucket: saves go to the disk first, and reads fetch what it lacks."""
+
+import builtins
+import contextlib
+import functools
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from space_kernels.snapshots.bucket import Bucket, Outage
+from space_kernels.snapshots.catalog import NoSuchSnapshot
+from space_kernels.snapshots.files import in_threads
+from space_kernels.snapshots.keys import Key
+from space_kernels.snapshots.ledger import Ledger, Terms
+from space_kernels.snapshots.manifest import Manifest, Summary, chunk_name
+from space_kernels.snapshots.objects import explained
+from space_kernels.snapshots.pins import Pin
+from space_kernels.snapshots.remote import REQUESTS_AT_ONCE, Memory, Remote
+from space_kernels.snapshots.sealing import Sealer
+from space_kernels.snapshots.store import Store
+
+# A mark for each local snapshot that the bucket has had. Without it, one that another host has
+# deleted would look like one that is still to be uploaded.
+_SENT = "sent"
+
+
+@functools.cache
+def _memory_of(folder: Path) -> Memory:
+    return Memory()
+
+
+class Mirror(Store):
+    """What it inherits, such as `list` and `prune`, is about the local folder alone."""
+
+    def __init__(self, folder: Path, key: Key, bucket: Bucket) -> None:
+        super().__init__(folder, key, bucket)
+        self.bucket, self._memory = bucket, _memory_of(self._objects.path)
+
+    @property
+    def last_seen(self) -> Ledger:
+        return self._memory.ledger
+
+    def remote(self) -> Remote:
+        return self._remote(self.sealer())
+
+    def _remote(self, sealer: Sealer) -> Remote:
+        return Remote(self.bucket, sealer, self._shared.keyring.confirm, self._memory)
+
+    def everywhere(self) -> builtins.list[Summary]:
+        """Oldest first. During an outage, the bucket's are those that it last had."""
+        sent, here = self._sent(), self.list()
+        try:
+            there = self.remote().ledger().entries
+            here = [each for each in here if each.id not in sent]
+        except Outage:
+            there = self.last_seen.entries
+        found = {id: entry.summary for id, entry in there.items()} | {s.id: s for s in here}
+        return sorted(found.values(), key=lambda summary: (summary.created, summary.id))
+
+    def _sent(self) -> set[str]:
+        with explained("read the snapshot store"):
+            return set(self._objects.list(_SENT))
+
+    def _mark_sent(self, id: str) -> None:
+        if not self._objects.size(f"{_SENT}/{id}"):
+            self._objects.put(f"{_SENT}/{id}", b"1")
+
+    def unsent(self) -> builtins.list[Summary]:
+        sent = self._sent()
+        return [each for each in self.list() if each.id not in sent]
+
+    def send(
+        self,
+        id: str,
+        terms: Callable[[], Terms],
+        holder: str | None = None,
+        provide: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Returns once the bucket has the snapshot, and keeps it for `holder`."""
+        remote = self.remote()
+        if not (remote.hold(id, holder) if holder else id in remote.ledger().entries):
+            with explained(f"upload snapshot {id}"), self._reading(id) as (manifest, reader):
+                summary = next((each for each in self.list() if each.id == id), None)
+                if not summary:
+                    raise self._catalog.absent(id)
+                remote.send(summary, manifest, reader.sealed, terms(), holder, provide)
+        with explained(f"upload snapshot {id}"):
+            self._mark_sent(id)
+
+    def _hold(self, id: str, sealer: Sealer, pin: Pin) -> Manifest:
+        with contextlib.suppress(NoSuchSnapshot):
+            return super()._hold(id, sealer, pin)
+        with self._memory.fetching:
+            with contextlib.suppress(NoSuchSnapshot):
+                return super()._hold(id, sealer, pin)
+            return self._fetch(id, sealer, pin)
+
+    def _fetch(self, id: str, sealer: Sealer, pin: Pin) -> Manifest:
+        remote, reader = self._remote(sealer), self._reader(sealer)
+        index = remote.index_of(id)
+        pin(index.places)
+        missing = {chunk for chunk in index.places if not reader.is_sound(chunk)}
+        with self._objects.batch() as batch:
+            in_threads(
+                lambda chunk: batch.put(chunk_name(chunk), remote.chunk(index, chunk)[0]),
+                missing,
+                REQUESTS_AT_ONCE,
+            )
+            self._mark_sent(id)
+            self._catalog.commit(id, index.manifest, sealer, batch)
+        self._shared.damaged_chunks -= missing
+        return index.manifest
+
+    def follow_deletions(self, protected: Collection[str]) -> None:
+        """Drops the local copies of what the bucket has had, and has no more."""
+        with explained("clean up the snapshot store"), self._memory.fetching:
+            gone = self._sent() - self.remote().ledger().entries.keys() - set(protected)
+            self.delete(gone)
+            self._objects.delete(f"{_SENT}/{id}" for id in gone)
