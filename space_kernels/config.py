@@ -121,7 +121,10 @@ class _Reader:
         return replace(config, private_paths=tuple(map(str, named)))
 
     def _path(self, value: object, place: str) -> Path:
-        self._named.append(self._folder / Path(_local_path(value, place)).expanduser())
+        try:
+            self._named.append(self._folder / Path(_local_path(value, place)).expanduser())
+        except RuntimeError:
+            raise values.wrong(value, place, "the name of a user who exists after ~") from None
         return self._named[-1]
 
     def _profiles(self, value: object, place: str) -> dict[str, Profile]:

@@ -21,8 +21,10 @@ def parse_toml(data: bytes) -> dict[str, Any]:
         line = data.count(b"\n", 0, error.start) + 1
         raise SpaceKernelsError(f"Line {line} is not UTF-8.", "Save the file as UTF-8.") from error
     try:
-        return tomllib.loads(re.sub(r"\r+\n?", "\n", text))
-    except tomllib.TOMLDecodeError as error:
+        document = tomllib.loads(re.sub(r"\r+\n?", "\n", text))
+        repr(document)  # an error must be able to quote any value
+        return document
+    except (ValueError, RecursionError) as error:
         raise SpaceKernelsError(
             f"It is not valid TOML: {error}.",
             'Write each key once, with text in straight quotes, as in memory = "2GiB".',

@@ -5,6 +5,7 @@ import re
 MIB = 2**20
 GIB = 2**30
 
+_TOO_MUCH = 2**63  # to be stored
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*([kmgt])(?:i?b|i)?")
 _DURATION_PART = re.compile(r"(\d+(?:\.\d+)?)\s*([a-z]+)\s*")
 _SECONDS = {
@@ -23,7 +24,8 @@ _SECONDS = {
 def parse_size(text: str) -> int | None:
     """Bytes. Every unit is binary, as with RAM: 2g, 2 GB and 2GiB are one size."""
     match = _SIZE.fullmatch(text.strip().lower())
-    return int(float(match[1]) * 1024 ** (1 + "kmgt".index(match[2]))) if match else None
+    size = float(match[1]) * 1024 ** (1 + "kmgt".index(match[2])) if match else _TOO_MUCH
+    return int(size) if size < _TOO_MUCH else None
 
 
 def format_size(size: int) -> str:
@@ -36,4 +38,5 @@ def parse_duration(text: str) -> float | None:
     parts = _DURATION_PART.findall(text)
     if not parts or _DURATION_PART.sub("", text) or any(unit not in _SECONDS for _, unit in parts):
         return None
-    return sum(float(number) * _SECONDS[unit] for number, unit in parts)
+    seconds = sum(float(number) * _SECONDS[unit] for number, unit in parts)
+    return seconds if seconds < _TOO_MUCH else None

@@ -84,10 +84,15 @@ def encode(value: Moment | Record | Note) -> bytes:
 
 
 def decode(data: bytes, kind: type[T]) -> T:
-    version, body = msgspec.msgpack.decode(data, type=tuple[int, msgspec.Raw])
-    if version != FORMAT:
+    try:
+        version, body = msgspec.msgpack.decode(data, type=tuple[int, msgspec.Raw])
+        if version == FORMAT:
+            return msgspec.msgpack.decode(body, type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise SpaceKernelsError(
-            f"A kernel was stored in format {version}, and this release reads format {FORMAT}.",
-            "Upgrade space-kernels.",
-        )
-    return msgspec.msgpack.decode(body, type=kind)
+            f"The record of a kernel is damaged ({error}).", "Restore it from a backup."
+        ) from error
+    raise SpaceKernelsError(
+        f"A kernel was stored in format {version}, and this release reads format {FORMAT}.",
+        "Upgrade space-kernels.",
+    )

@@ -64,7 +64,7 @@ def read_manifest(data: bytes, origin: str) -> Manifest:
                 "Upgrade space-kernels.",
             )
         return msgspec.json.decode(data, type=Manifest)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise SpaceKernelsError(
             f"{origin} has a damaged manifest ({error}).", "Build or import it again."
         ) from error

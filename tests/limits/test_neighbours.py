@@ -34,8 +34,9 @@ while int(open(f'/proc/{flood.pid}/io').read().split()[3]) < 40_000: time.sleep(
 """
 FORK_BOMB = """
 import subprocess, time
-subprocess.Popen(['bash', '-c', 'f() { while :; do f & done; }; f'], stderr=subprocess.DEVNULL)
-while int(open('/sys/fs/cgroup/kernel/pids.current').read()) < 300: time.sleep(0.1)
+bomb = ['nice', '-19', 'bash', '-c', 'f() { while :; do f & done; }; f']  # so that we can report
+subprocess.Popen(bomb, stderr=subprocess.DEVNULL)
+while int(open('/sys/fs/cgroup/kernel/pids.current').read()) < 100: time.sleep(0.1)
 print('spreading', flush=True)
 """
 
@@ -111,4 +112,4 @@ def test_a_fork_bomb_harms_only_its_kernel_and_a_restart_ends_it(start, neighbou
     assert neighbour.value("x") == 41
     kernel.manager.restart_kernel(now=True)
 
-    assert kernel.value("int(open('/sys/fs/cgroup/kernel/pids.current').read())") < 100
+    assert kernel.value("int(open('/sys/fs/cgroup/kernel/pids.current').read())") < 50
