@@ -42,11 +42,14 @@ class Networks:
         return await self._namespaces.obstacle()
 
     async def namespace(self) -> Namespace:
-        """A new one. The next is made ahead, since loading its firewall takes a while."""
+        """A new one."""
         spare, self._spare = self._spare, None
-        made = await (spare or self._namespaces.create())
+        return await (spare or self._namespaces.create())
+
+    async def make_spare(self) -> None:
+        """Loading a firewall takes a while, so do it for the next VM while nobody is waiting."""
         self._spare = self._spare or asyncio.create_task(self._namespaces.create())
-        return made
+        await asyncio.wait([self._spare])
 
     async def adopt(self, process: Process) -> Namespace:
         """The one that an earlier daemon's VMM runs in, ready for a new gateway."""

@@ -1,15 +1,21 @@
 """Clones that are restored and waiting. A clone that was taken never comes back."""
 
 import asyncio
+import contextlib
 import logging
+import time
 from collections import deque
 
 from space_kernels.daemon.sandbox import Sandbox
 from space_kernels.daemon.startup import Startup
-from space_kernels.daemon.templates import Template
+from space_kernels.daemon.templates import Template, VmTemplate
+from space_kernels.vmm.base import MEMORY
+from space_kernels.vmm.threads import run_to_its_end
+from space_kernels.vmm.working_set import WorkingSet
 
 # A restore would compete with the first cell of the kernel that emptied the place.
 _REFILL_DELAY = 0.5
+_COLD_SECONDS = 30  # after which a clone may have lost pages
 log = logging.getLogger(__name__)
 
 
@@ -17,9 +23,10 @@ async def fresh_clone(template: Template, *, rehearse: bool = False) -> Sandbox:
     sandbox = await template.clone()
     try:
         startup = Startup(sandbox, template.kernel, template.profile)
-        await startup.individualise()
-        if rehearse:
-            await startup.rehearse()
+        with sandbox.vm.process.in_background() if rehearse else contextlib.nullcontext():
+            await startup.individualise()
+            if rehearse:
+                await startup.rehearse()
     except BaseException:
         await sandbox.destroy()
         raise
@@ -38,8 +45,13 @@ class Pool:
         self.ready: deque[Sandbox] = deque()
         self._refill: asyncio.Task[None] | None = None
         self._closed = False
+        self._working_set: WorkingSet | None = None
+        self._last_taken = time.monotonic()
 
     async def take(self) -> Sandbox:
+        before, self._last_taken = self._last_taken, (began := time.monotonic())
+        if (pages := self._working_set) and pages.unlocked and began - before > _COLD_SECONDS:
+            asyncio.get_running_loop().run_in_executor(None, pages.read_ahead)
         try:
             while self.ready:
                 sandbox = self.ready.popleft()
@@ -48,7 +60,8 @@ class Pool:
                 await sandbox.destroy()
             return await fresh_clone(self.template)
         finally:
-            self._start_refill(_REFILL_DELAY)
+            # Where a restore is slow, so is the first cell.
+            self._start_refill(max(_REFILL_DELAY, time.monotonic() - began))
 
     async def fill(self) -> None:
         if refill := self._start_refill(0):
@@ -63,10 +76,27 @@ class Pool:
         return self._refill
 
     async def _add_clones(self, delay: float) -> None:
-        if len(self.ready) < self.size:
+        template = self.template
+        networks = (
+            template.networks if isinstance(template, VmTemplate) and template.network else None
+        )
+        if networks or len(self.ready) < self.size:
             await asyncio.sleep(delay)
-        while len(self.ready) < self.size:
-            self.ready.append(await fresh_clone(self.template, rehearse=True))
+        while True:
+            if networks:
+                await networks.make_spare()
+            if len(self.ready) >= self.size:
+                return
+            self.ready.append(clone := await fresh_clone(self.template, rehearse=True))
+            await self._keep_pages_of(clone.vm.process.pid)
+
+    async def _keep_pages_of(self, pid: int) -> None:
+        if not self._working_set and isinstance(self.template, VmTemplate):
+            memory = self.template.folder / MEMORY
+            with contextlib.suppress(OSError):  # the clone has ended: the next will do
+                self._working_set = await run_to_its_end(
+                    lambda: WorkingSet(pid, memory), WorkingSet.close
+                )
 
     async def close(self) -> None:
         self._closed = True
@@ -75,3 +105,6 @@ class Pool:
             await asyncio.wait([self._refill])
         while self.ready:
             await self.ready.pop().destroy()
+        if self._working_set:
+            self._working_set.close()
+            self._working_set = None

@@ -22,6 +22,7 @@ from space_kernels.programs import Progress
 from space_kernels.vmm import base, host
 from space_kernels.vmm.choice import Choice, choose_vmm, jails_for
 from space_kernels.vmm.jail import Jails
+from space_kernels.vmm.threads import run_to_its_end
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +93,8 @@ class VmTemplate:
         async with new_setting(self.vms, self.shape, self.networks, self.jails) as setting:
             for name in (*base.READ_ONLY_DISKS, base.MEMORY, base.STATE):
                 (setting.folder / name).symlink_to(self.folder / name)
-            files.copy_sparse(self.folder / base.DISK, setting.folder / base.DISK)
+            disks = (self.folder / base.DISK, setting.folder / base.DISK)
+            await run_to_its_end(lambda: files.copy_sparse(*disks))
             info = json.loads((self.folder / KERNEL_INFO).read_bytes())
             sandbox = Sandbox(await self.vmm.restore(setting), setting.namespace)
         sandbox.kernel_info, sandbox.has_process = info, bool(info)

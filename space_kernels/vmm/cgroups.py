@@ -110,6 +110,12 @@ def create(folder: Path, settings: dict[str, str]) -> Path:
     return group.relative_to(tree.mount)
 
 
+def set_weight(folder: Path, weight: int) -> None:
+    """The VM's share of a busy CPU, if it has a cgroup. The usual one is 100."""
+    with contextlib.suppress(FileNotFoundError):
+        (folder / _LINK / "cpu.weight").write_text(str(weight))
+
+
 def remove(folder: Path) -> None:
     """End all that is in the cgroup of the VM in `folder`, if it has one, and remove that."""
     with contextlib.suppress(OSError):

@@ -9,14 +9,14 @@ import signal
 import socket
 import stat
 import subprocess
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.text import last_lines
 from space_kernels.vmm import cgroups
-from space_kernels.vmm.threads import in_own_thread
+from space_kernels.vmm.threads import run_to_its_end
 
 JAIL = "jail"  # in the folder of a jailed VM, where its root was mounted
 _RECORD, _CONSOLE = "pid", "console"
@@ -97,6 +97,10 @@ class Running:
     def ends_within(self, seconds: int) -> bool:
         return _ends_within(self.handle, seconds)
 
+    def end(self, folder: Path) -> None:
+        signal.pidfd_send_signal(self.handle, signal.SIGKILL)
+        self.release(folder)
+
     def release(self, folder: Path) -> int | str:
         """Free what it had, once it has ended. Returns its status."""
         status = self.child.wait() if self.child else "unknown"
@@ -152,14 +156,7 @@ class Process:
     @classmethod
     async def start(cls, folder: Path, launch: Callable[[], Running]) -> "Process":
         """`launch` blocks, so it gets a thread, whose namespaces it may change for good."""
-        job = in_own_thread(launch)
-        try:
-            return cls(await asyncio.shield(asyncio.wrap_future(job)), folder)
-        except asyncio.CancelledError:
-            if not job.exception():
-                signal.pidfd_send_signal(job.result().handle, signal.SIGKILL)
-                job.result().release(folder)
-            raise
+        return cls(await run_to_its_end(launch, lambda running: running.end(folder)), folder)
 
     @classmethod
     def adopt(cls, folder: Path) -> "Process | None":
@@ -218,6 +215,23 @@ class Process:
             with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
                 return await self.connect(name)
             await asyncio.sleep(0.002)
+
+    @contextlib.contextmanager
+    def in_background(self) -> Iterator[None]:
+        """It gives way to other VMs meanwhile. Not by `nice`, which only root could take back."""
+        self._schedule(os.SCHED_BATCH, 10)
+        try:
+            yield
+        finally:
+            self._schedule(os.SCHED_OTHER, 100)
+
+    def _schedule(self, policy: int, weight: int) -> None:
+        if self.exited.done():
+            return
+        cgroups.set_weight(self.folder, weight)
+        for thread in Path(f"/proc/{self.pid}/task").glob("*"):
+            with contextlib.suppress(OSError):
+                os.sched_setscheduler(int(thread.name), policy, os.sched_param(0))
 
     def send_signal(self, number: int) -> None:
         if not self.exited.done():

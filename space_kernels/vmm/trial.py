@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 import tempfile
 from pathlib import Path
 
@@ -58,5 +57,4 @@ def _boot(program: Path, image: Path, setting: base.Setting) -> bytes | None:
     except BlockingIOError:
         return b""
     finally:
-        signal.pidfd_send_signal(running.handle, signal.SIGKILL)
-        running.release(folder)
+        running.end(folder)
