@@ -10,6 +10,7 @@ import pytest
 from space_kernels.units import MIB
 from space_kernels.vmm.process import Process
 from space_kernels.vmm.working_set import WorkingSet
+from tests.support.host import SMALL
 
 
 def locked(pid):
@@ -45,9 +46,10 @@ def test_a_process_is_in_the_background_only_for_the_block(tmp_path):
 @pytest.mark.lanes("qemu", "firecracker")
 @pytest.mark.slow("firecracker")
 def test_a_full_pool_has_its_pages_locked_and_its_clones_at_full_priority(host):
-    host.client.call("prepare", profile="python")
-    status = host.client.call("status")
+    with host.also(f"[profiles.pooled]\n{SMALL}pool = 1\n"):
+        host.client.call("prepare", profile="pooled")
+        status = host.client.call("status")
 
-    assert locked(status["pid"]) > 0
-    (pid,) = status["pools"]["python"]["pids"]
-    assert os.sched_getscheduler(pid) == os.SCHED_OTHER
+        assert locked(status["pid"]) > 0
+        (pid,) = status["pools"]["pooled"]["pids"]
+        assert os.sched_getscheduler(pid) == os.SCHED_OTHER
