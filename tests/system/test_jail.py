@@ -69,6 +69,7 @@ def test_each_vm_has_its_own_uid_root_network_and_limits_and_leaves_nothing(syst
     shared = {*base.READ_ONLY_DISKS, base.MEMORY, base.STATE}
     own = {base.DISK, base.API_SOCKET, base.LINK_SOCKET, *base.CAPTURES, "dev", "run"}
     groups = [vm.cgroup for vm in vms]
+    folders = [(system.paths.vms / group.name).resolve(strict=True) for group in groups]
     for vm, group, copies in zip(vms, groups, (2, 3), strict=True):
         root = vm.proc / "root"
         assert {name for name in os.listdir(root) if "firecracker" not in name} == shared | own
@@ -88,7 +89,7 @@ def test_each_vm_has_its_own_uid_root_network_and_limits_and_leaves_nothing(syst
     system.stop_kernels()
     assert not any(group.exists() for group in groups)
     assert not any(psutil.pid_exists(vm.pid) for vm in vms)
-    assert not list(system.paths.vms.iterdir())
+    assert not any(folder.exists() for folder in folders)
 
 
 @pytest.mark.lanes("firecracker")
@@ -109,10 +110,18 @@ def test_a_jailed_kernel_suspends_twice_and_its_cgroup_refuses_a_fork_bomb(syste
 
 @pytest.mark.lanes("firecracker")
 @pytest.mark.slow
-def test_a_template_that_a_jailed_vm_made_is_the_daemons_alone(system, ada):
+def test_a_jailed_vm_makes_a_template_that_is_the_daemons_alone_and_can_be_pooled(system, ada):
     before = set(system.paths.templates.iterdir())
-    with system.also(f"[profiles.other]\n{SMALL.replace('dev', str(os.getpid()))}pool = 0\n"):
-        assert ada.start("other").value("1 + 1") == 2
+    shape = SMALL.replace("dev", str(os.getpid()))
+    with system.also(f'[profiles.other]\n{shape}pool = 1\nworkspace = "none"\n'):
+        system.client.call("prepare", profile="other")
+        pooled = system.client.call("status")["pools"]["other"]["pids"]
+        kernel = ada.start("other")
+        assert kernel.value("1 + 1") == 2
+        vm = Seen(system, kernel)
+        assert [vm.pid] == pooled
+        assert (vm.cgroup / "cpu.weight").read_text() == "100\n"
+        assert "VmLck:\t       0 kB" not in Path(f"/proc/{system.daemon.pid}/status").read_text()
 
     (template,) = set(system.paths.templates.iterdir()) - before
     for path in template.iterdir():
