@@ -2,6 +2,7 @@
 
 import os
 import platform
+import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from space_kernels import programs
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.images import host_settings
 from space_kernels.programs import Progress
+from space_kernels.text import last_lines
 
 RECIPES = Path(__file__).parent / "recipes"
 # lz4 costs a guest the least time to read, which matters most under emulation.
@@ -30,23 +32,51 @@ def check_host() -> None:
             "Debian's signing keys are not installed.",
             "Install them with: sudo apt-get install debian-archive-keyring",
         )
-    if os.getuid() != 0 and not programs.find("newuidmap"):
-        raise SpaceKernelsError(
-            "Building an image as an ordinary user needs the program newuidmap.",
-            "Install it with: sudo apt-get install uidmap",
+
+
+def chroot_obstacle() -> SpaceKernelsError | None:
+    """Why a build cannot run programs inside the new tree, if it cannot."""
+    if os.getuid() == 0:
+        return None
+    what = "Running install scripts or commands in an image, as an ordinary user, needs"
+    if not programs.find("newuidmap"):
+        return SpaceKernelsError(
+            f"{what} the program newuidmap.", "Install it with: sudo apt-get install uidmap"
         )
+    trial = [str(programs.require("mmdebstrap")), "--unshare-helper", "true"]
+    done = subprocess.run(trial, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    if done.returncode:
+        return SpaceKernelsError(
+            f"{what} a user namespace and a range in /etc/subuid.",
+            "Ask your admin for them, or build elsewhere and use `image export` and `import`.",
+            last_lines(done.stderr, 5),
+        )
+    return None
 
 
 def debian_tar(
+    what: str, target: Path, options: Sequence[str], env: Mapping[str, str], progress: Progress
+) -> None:
+    mode = f"--mode={'root' if os.getuid() == 0 else 'unshare'}"
+    _mmdebstrap(what, target, [mode, "--format=tar", *options], env, progress)
+
+
+def debian_files(
+    what: str, target: Path, options: Sequence[str], env: Mapping[str, str], progress: Progress
+) -> None:
+    """Unpack packages into a folder. It needs no privilege, and runs none of their scripts."""
+    mode = ["--mode=chrootless", "--variant=extract", "--format=directory"]
+    _mmdebstrap(what, target, [*mode, *options], env, progress)
+
+
+def _mmdebstrap(
     what: str, target: Path, options: Sequence[str], env: Mapping[str, str], progress: Progress
 ) -> None:
     programs.run(
         what,
         [
             "mmdebstrap",
-            f"--mode={'root' if os.getuid() == 0 else 'unshare'}",
             "--verbose",
-            "--format=tar",
             f"--keyring={_KEYRING}",
             "--dpkgopt=force-unsafe-io",
             "--dpkgopt=path-exclude=/usr/share/man/*",

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.images import bootstrap, host_settings, runtime
+from space_kernels.images import bootstrap, host_settings, runtime, unpacked
 from space_kernels.images.kernelspec import find_kernel
 from space_kernels.images.library import Image, Library
 from space_kernels.images.requirements import Attachments
@@ -69,8 +69,14 @@ def build_image(
     library: Library, name: str, recipe: Recipe, progress: Progress, *, recorded_as: str = ""
 ) -> Image:
     bootstrap.check_host()
+    obstacle = bootstrap.chroot_obstacle()
+    if obstacle and (recipe.apt or recipe.commands or recipe.attachments):
+        raise obstacle
     with library.draft(name) as draft:
-        build_root(draft, recipe, progress)
+        if obstacle:
+            unpacked.build_root(draft, _BASE_PACKAGES, recipe.requirements, progress)
+        else:
+            build_root(draft, recipe, progress)
         kernel = find_kernel(draft / "root.disk", recipe.kernel, _ENVIRONMENT)
         runtime.build_runtime(draft, progress)
         return library.publish(name, draft, kernel, recorded_as)

@@ -3,13 +3,14 @@
 import lzma
 import re
 import shlex
+import shutil
 import struct
 import sys
 import tarfile
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
-from space_kernels.images import bootstrap, cpio
+from space_kernels.images import bootstrap, cpio, unpacked
 from space_kernels.programs import Progress
 
 if sys.version_info >= (3, 14):
@@ -26,7 +27,10 @@ MODULES = (
     "squashfs",
     "overlay",
 )
-_PACKAGES = "busybox-static,python3-minimal,libpython3-stdlib,python3-zmq"
+_OPTIONS = (
+    "--include=busybox-static,python3-minimal,libpython3-stdlib,python3-zmq",
+    '--extract-hook=sh -c "$SPACE_SCRIPT" runtime "$1"',
+)
 
 
 def unpack_linux(bz_image: bytes) -> bytes:
@@ -65,22 +69,37 @@ def _read(tar: tarfile.TarFile, name: str) -> bytes:
     return file.read()
 
 
-def build_runtime(folder: Path, progress: Progress, modules: Iterable[str] = MODULES) -> None:
-    """Write FILES into `folder`."""
-    root_tar, boot_tar = folder / "agent.tar", folder / "boot.tar"
+def _build_in_chroot(disk: Path, boot_tar: Path, script: str, progress: Progress) -> None:
+    root_tar = disk.with_suffix(".tar")
     options = [
         "--variant=extract",
-        f"--include={_PACKAGES}",
-        '--extract-hook=sh -c "$SPACE_SCRIPT" runtime "$1"',
+        *_OPTIONS,
         f"--extract-hook=download /boot.tar {shlex.quote(str(boot_tar))}",
         '--extract-hook=rm "$1/boot.tar"',
     ]
-    script = (bootstrap.RECIPES / "runtime.sh").read_text()
     bootstrap.debian_tar("Fetching Linux", root_tar, options, {"SPACE_SCRIPT": script}, progress)
-    bootstrap.squash(root_tar, folder / "agent.disk")
+    bootstrap.squash(root_tar, disk)
+    root_tar.unlink()
+
+
+def _build_unpacked(disk: Path, boot_tar: Path, script: str, progress: Progress) -> None:
+    root = disk.resolve().with_suffix("")
+    # The script enters the tree only to compile bytecode.
+    env = {"SPACE_SCRIPT": "chroot() { :; }\n" + script}
+    bootstrap.debian_files("Fetching Linux", root, _OPTIONS, env, progress)
+    unpacked.compile_bytecode(root, "usr/lib")
+    (root / "boot.tar").rename(boot_tar)
+    bootstrap.squash_folder(root, disk)
+    shutil.rmtree(root)
+
+
+def build_runtime(folder: Path, progress: Progress, modules: Iterable[str] = MODULES) -> None:
+    """Write FILES into `folder`."""
+    boot_tar, script = folder / "boot.tar", (bootstrap.RECIPES / "runtime.sh").read_text()
+    build = _build_unpacked if bootstrap.chroot_obstacle() else _build_in_chroot
+    build(folder / "agent.disk", boot_tar, script, progress)
     with tarfile.open(boot_tar) as boot:
         (folder / "vmlinux").write_bytes(unpack_linux(_read(boot, "vmlinuz")))
         files = {"bin/busybox": _read(boot, "busybox"), **module_files(boot, modules)}
     (folder / "initramfs").write_bytes(cpio.archive(files))
-    root_tar.unlink()
     boot_tar.unlink()
