@@ -10,10 +10,15 @@ singleuser:
     - sh
     - -c
     # On a new node, this pod may be up before the daemon is.
-    - until [ -S "$SPACE_KERNELS_SOCKET" ]; do sleep 1; done; exec "$@"
+    - until [ -S "$SPACE_KERNELS_SOCKET" ]; do echo "Waiting for the daemon"; sleep 1; done; exec "$@"
     - sh
     - jupyterhub-singleuser
     - --SpaceKernels.compulsory=True
+    # Without the package, a server must fail, and not offer kernels in the pod instead.
+    - --ServerApp.jpserver_extensions=space_kernels.server=True
+    - --ServerApp.reraise_server_extension_failures=True
+    # It runs language servers in the pod.
+    - --ServerApp.jpserver_extensions=jupyter_lsp=False
   extraEnv:
     SPACE_KERNELS_SOCKET: /run/space-kernels/daemon.sock
     # A user's own files must not become code in their server.

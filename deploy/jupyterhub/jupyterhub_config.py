@@ -12,7 +12,14 @@ c.PAMAuthenticator.allowed_groups = {"jupyter"}
 # Each server runs as its Unix user, which is how the daemon knows who calls.
 c.JupyterHub.spawner_class = "localprocess"
 c.Spawner.cmd = [str(Path(sys.executable).with_name("jupyterhub-singleuser"))]
-c.Spawner.args = ["--SpaceKernels.compulsory=True"]
+c.Spawner.args = [
+    "--SpaceKernels.compulsory=True",
+    # Without the package, a server must fail, and not offer host kernels instead.
+    "--ServerApp.jpserver_extensions=space_kernels.server=True",
+    "--ServerApp.reraise_server_extension_failures=True",
+    # It runs language servers on the host.
+    "--ServerApp.jpserver_extensions=jupyter_lsp=False",
+]
 c.Spawner.disable_user_config = True
 c.Spawner.environment = {
     "SPACE_KERNELS_SOCKET": "/run/space-kernels/daemon.sock",

@@ -56,7 +56,6 @@ def test_kernels_run_on_through_a_crash_of_the_daemon_and_are_suspended_by_a_sto
 
         (after,) = json.loads(as_alice("space-kernels", "ps", "--json"))
         assert (after["state"], after["pid"]) == ("running", before["pid"])
-        service.process.terminate()
-        assert service.process.wait() == 0
+        service.stop()
         audit = (service.state / "state/audit.log").read_text().splitlines()
         assert json.loads(audit[-1])["event"] == "suspended"

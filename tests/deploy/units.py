@@ -34,9 +34,17 @@ class Service:
         self._manager = machine.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
         self._manager.bind(str(machine.folder / "notify"))
         self._manager.settimeout(PATIENCE)
+        self._machine = machine
+        self.start()
+
+    def start(self):
         env = {"NOTIFY_SOCKET": self._manager.getsockname()}
-        self.process = machine.start("daemon", *command_of("space-kernels.service"), env=env)
+        self.process = self._machine.start("daemon", *command_of("space-kernels.service"), env=env)
         self.wait_until_ready()
+
+    def stop(self):
+        self.process.terminate()
+        assert self.process.wait(PATIENCE) == 0
 
     def wait_until_ready(self):
         while self._manager.recv(4096) != b"READY=1":

@@ -26,7 +26,7 @@ SMALL_PROFILES = "".join(
     f'[profiles.{name}]\n{SMALL}pool = 0\ncheckpoint_every = "off"\n'
     for name in ("python", "python-pip")
 )
-_TEMPLATE = "[0-9a-f]" * 16
+_TEMPLATES = "templates/" + "[0-9a-f]" * 16
 _CLONE_NEWNS, _CLONE_NEWPID, _CLONE_NEWNET = 0x20000, 0x20000000, 0x40000000
 # Process 1 reaps orphans, and takes every other process with it when the test's pipe closes.
 _INIT = "import signal, sys; signal.signal(signal.SIGCHLD, signal.SIG_IGN); sys.stdin.read()"
@@ -163,19 +163,20 @@ class Machine(contextlib.ExitStack):
         """To be /var/lib/space-kernels. It has the images, and any templates that are built."""
         state, kept = self.folder / name, CACHE / "machine"
         link_images(state / "data/images")
-        for template in (*kept.glob(_TEMPLATE), *CACHE.glob(f"qemu/templates/{_TEMPLATE}")):
-            _link_folder(template, state / "data/templates" / template.name)
+        for data in (CACHE / "qemu", kept):
+            _link_templates(data, state / "data")
 
         @self.callback
         def keep_templates():
-            if built := list(state.glob(f"data/templates/{_TEMPLATE}")):
+            if any(state.glob(f"data/{_TEMPLATES}")):
                 shutil.rmtree(kept, ignore_errors=True)
-                for template in built:
-                    _link_folder(template, kept / template.name)
+                _link_templates(state / "data", kept)
 
         return state
 
 
-def _link_folder(source, target):
-    if not target.exists():
-        shutil.copytree(source, target, copy_function=lambda a, b: files.link_or_copy(Path(a), b))
+def _link_templates(source, target):
+    """With the authority, which a template trusts and so is named after."""
+    for folder in (*source.glob("authority"), *source.glob(_TEMPLATES)):
+        if not (copy := target / folder.relative_to(source)).exists():
+            shutil.copytree(folder, copy, copy_function=lambda a, b: files.link_or_copy(Path(a), b))
