@@ -109,9 +109,22 @@ async def cut_link(self, kernel):
     sandbox.connection.cut()
 
 
+def _connected(call, kernel):
+    sandbox = call._service.find(kernel).body.sandbox
+    return sandbox if sandbox and sandbox.connection.endpoint.connected else None
+
+
+async def cut_any_link(self, kernel):
+    if sandbox := _connected(self, kernel):
+        sandbox.connection.cut()
+    return bool(sandbox)
+
+
 async def crash_agent(self, kernel):
-    """An order with no id. Nothing else can kill a guest's process 1."""
-    self._service.find(kernel).body.live.connection.send(Stream.AGENT, [b"{}"])
+    """With an order that has no id: no signal can kill a guest's process 1. Gives the VMM's pid."""
+    if sandbox := _connected(self, kernel):
+        sandbox.connection.send(Stream.AGENT, [b"{}"])
+    return sandbox and sandbox.vm.process.pid
 
 
 async def count_objects(self):
@@ -149,7 +162,16 @@ def with_faults(function):
 
 
 if __name__ == "__main__":
-    for call in (cut_link, crash_agent, count_objects, full_next, rename_cpu, fill_disk, die_at):
+    for call in (
+        cut_link,
+        cut_any_link,
+        crash_agent,
+        count_objects,
+        full_next,
+        rename_cpu,
+        fill_disk,
+        die_at,
+    ):
         setattr(api.Call, f"_call_{call.__name__}", call)
     for owner, name in STEPS:
         setattr(owner, name, with_faults(getattr(owner, name)))
