@@ -8,7 +8,15 @@ import sys
 
 from jupyter_client import KernelManager
 
+from space_kernels.client import Client
+
+
+def start_no_daemon(client):
+    sys.exit("The daemon under test is gone.")
+
+
 if __name__ == "__main__":
+    Client._start_daemon = start_no_daemon
     manager = KernelManager(kernel_name="space-small")
     manager.start_kernel(kernel_id=sys.argv[1], space=json.loads(sys.argv[2]))
     print(manager.is_alive(), flush=True)

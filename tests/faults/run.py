@@ -6,9 +6,7 @@ its reply or its error, the other kernel must be unharmed, and no finished snaps
 
 import contextlib
 import os
-import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,49 +18,13 @@ from pathlib import Path
 from space_kernels import SpaceKernelsError
 from space_kernels.provisioner import launch_request
 from tests.faults.plan import OPERATIONS, WITHOUT_SNAPSHOTS, plan
+from tests.faults.small_disk import host_on_small_disk
 from tests.faults.subject import Subject
 from tests.load.census import processes_in
 from tests.support.events import wait_for_exit
-from tests.support.host import Host, running_host
 from tests.support.notebook import PATIENCE, attach
 
-ROOMY = 8 * 2**30
 FIRST_GUESS_SECONDS = 0.3
-
-
-class HostOnSmallDisk(Host):
-    """Its state, its VMs' disks and its store are on a file system that can be made full."""
-
-    def __init__(self, lane, world):
-        super().__init__(lane, world)
-        data = self.paths.data.readlink() if self.paths.data.is_symlink() else None
-        subprocess.run(["mount", "-t", "tmpfs", f"-osize={ROOMY}", "disk", self.home], check=True)
-        if data:
-            self.paths.data.symlink_to(data)
-        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        self.paths.state.mkdir()
-        self.paths.log.symlink_to(self._log.name)  # elsewhere, so that no traceback goes unseen
-
-    def _resize(self, size):
-        command = ["mount", f"-oremount,size={size}", self.home]
-        return subprocess.run(command, capture_output=True, check=False).returncode == 0
-
-    def fill(self):
-        while not self._resize(shutil.disk_usage(self.home).used):  # it grew meanwhile
-            pass
-
-    def free(self):
-        assert self._resize(ROOMY)
-
-    def close(self):
-        self.free()
-        if self.daemon.poll() is not None:
-            self.start_daemon()  # which finds the VMs
-        for kernel in self.client.call("list"):
-            self.client.call("release", kernel=kernel["id"])
-        self.stop_daemon()
-        subprocess.run(["umount", "--lazy", self.home], check=True)
-        shutil.rmtree(self.home)
 
 
 class Run(contextlib.ExitStack):
@@ -226,7 +188,7 @@ class Run(contextlib.ExitStack):
 
 def main(lane, seed, count):
     rounds = plan(int(seed), int(count), WITHOUT_SNAPSHOTS if lane == "process" else OPERATIONS)
-    with running_host(lane, kind=HostOnSmallDisk) as host, tempfile.TemporaryDirectory() as folder:
+    with host_on_small_disk(lane) as host, tempfile.TemporaryDirectory() as folder:
         try:
             with Run(host, Path(folder)) as run:
                 for number, round_ in enumerate(rounds, start=1):
