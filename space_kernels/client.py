@@ -210,6 +210,10 @@ class Client:
         log = "" if self.shared or self.paths.system else f" Its log is {self.paths.log}."
         return Response(connection, f"Try again.{log}")
 
+    @property
+    def porter_name(self) -> str:
+        return self.porter.name if self.porter else ""
+
     async def hold_porter(self) -> None:
         if self.porter and not self.porter.is_held() and self.is_running():
             await asyncio.to_thread(self.porter.hold)

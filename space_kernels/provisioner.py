@@ -31,7 +31,7 @@ def launch_request(
         "env": dict(env),
         "private": off_limits.private_folders(client.paths),
         "environments": off_limits.python_environments(),
-        "porter": client.porter.name if client.porter else "",
+        "porter": client.porter_name,
     }
 
 

@@ -27,6 +27,7 @@ from space_kernels.daemon.sharing import Launch
 from space_kernels.errors import BadInput, NotFound, NotPermitted, SpaceKernelsError
 from space_kernels.images.library import Library
 from space_kernels.porter import protocol
+from space_kernels.porter.holding import place_of
 from space_kernels.revision import revision
 
 _Line = Annotated[str, Meta(pattern=r"\A[^\x00-\x1f\x7f\ud800-\udfff]{1,256}\Z")]
@@ -212,8 +213,14 @@ class Call(Exchange):
         os.chown(path, self._caller.uid, -1)
         return str(path)
 
-    async def _call_moved(self, old: str, new: str) -> None:
-        every = (kernel.follow_move(old, new) for kernel in self._service.kernels.values())
+    async def _call_moved(self, old: str, new: str, porter: str = "") -> None:
+        """Another of the user's servers can have other files at the same path."""
+        every = (
+            kernel.follow_move(old, new)
+            for kernel in self._service.kernels.values()
+            if (share := kernel.record.blueprint.share)
+            and place_of(share.porter) == place_of(porter)
+        )
         for result in await asyncio.gather(*every, return_exceptions=True):
             if isinstance(result, BaseException):
                 raise result

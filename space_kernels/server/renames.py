@@ -41,4 +41,5 @@ class Contents(ContentsManager):
                 await sessions.update_session(session["id"], path=path, name=name)
         source, target = (to_os_path(ApiPath(each), kernels.root_dir) for each in (old, new))
         if os.path.isdir(target):
-            await self._space_client.async_call("moved", old=source, new=target)
+            client = self._space_client
+            await client.async_call("moved", old=source, new=target, porter=client.porter_name)

@@ -83,6 +83,23 @@ def test_a_client_keeps_one_porter_with_its_own_uid_which_outlives_it(system, vi
     assert visitor.porters() == [porter]
 
 
+@pytest.mark.lanes("process")
+def test_a_kernel_follows_a_rename_in_its_own_server_only(visit):
+    visitor = visit()
+    (visitor.home / "old/sub").mkdir(parents=True)  # the plain agent has no mount
+    visitor("os.makedirs('old/sub'), (kernel := Notebook('python', cwd='old'))")
+    moved = (
+        "Client().call('moved', old=os.path.abspath('old'), new=os.path.abspath('new'), porter={})"
+    )
+
+    visitor(moved.format("'another server/porter'"))  # which has no `new` to serve
+    visitor("os.rename('old', 'new')")
+    visitor(moved.format("Client().porter_name"))
+
+    visitor("kernel.manager.restart_kernel(now=True, cwd='new/sub')")
+    assert visitor("kernel.value('os.getcwd()', 'import os')") == f"{visitor.home}/old/sub"
+
+
 @pytest.mark.vm
 @pytest.mark.slow("firecracker")
 def test_a_cell_has_the_users_files_and_rights_and_outlasts_the_server_and_its_container(

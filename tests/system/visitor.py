@@ -19,7 +19,7 @@ from tests.support.notebook import Notebook
 def serve():
 
     kernelspecs.install(Client().call("kernelspecs"))
-    names = {"Notebook": Notebook, "Path": Path, "os": os}
+    names = {"Client": Client, "Notebook": Notebook, "Path": Path, "os": os}
     for line in sys.stdin:
         print(json.dumps(eval(json.loads(line), names), default=str), flush=True)
 
