@@ -39,15 +39,19 @@ class Run(contextlib.ExitStack):
         for lasting in (False, True):
             self.renew(lasting)
 
-    def call(self, name, subject, **arguments):
+    def call(self, name, subject, /, **arguments):
         return self.host.client.call(name, kernel=subject.id, **arguments)
 
     def renew(self, lasting):
         if old := self.subjects.get(lasting):
             self.call("release", old)
             old.close()
-        self.subjects[lasting] = Subject(self.host, self.folder, lasting=lasting)
-        self.callback(self.subjects[lasting].close)
+        subject = self.subjects[lasting] = Subject(self.host, self.folder, lasting=lasting)
+        self.callback(subject.close)
+        if lasting and self.host.lane != "process":  # so that even a short run has one to lose
+            subject.outcomes(subject.submit("value = 0", user_expressions={"it": "value"}))
+            subject.value_now = 0
+            self.operate("checkpoint", subject, 0)
 
     def operate(self, operation, subject, number):
         began = time.monotonic()
