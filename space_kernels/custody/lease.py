@@ -43,6 +43,7 @@ class Standing(msgspec.Struct, frozen=True):
     life: float
     phase: Phase
     term: int
+    published: str | None = None
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,9 @@ class Lease:
             stored = holder.folder.get(self._file)
         standing = None if stored is None else _decoded(stored, holder.folder)
         self.phase, self.term = (standing.phase, standing.term) if standing else (Phase.NEW, 0)
+        self.published = (
+            standing.published if standing else None
+        )  # the snapshot that the claim names
         self.claim: Claim | None = None  # as last seen
         self._version: str | None = None
         self.renewed = float("-inf")  # when the last write that is known to have worked was sent
@@ -89,10 +93,15 @@ class Lease:
         return self.phase in (Phase.CLAIMING, Phase.HELD)
 
     def _become(self, phase: Phase, term: int) -> None:
-        standing = Standing(_FORMAT, self.kernel, self.life, phase, term)
+        standing = Standing(_FORMAT, self.kernel, self.life, phase, term, self.published)
         with explained("record a lease"):
             self._holder.folder.put(self._file, msgspec.json.encode(standing))
         self.phase, self.term = phase, term
+
+    def note_published(self, snapshot: str) -> None:
+        if self.is_ours and snapshot != self.published:
+            self.published = snapshot
+            self._become(self.phase, self.term)
 
     def forget(self) -> None:
         with explained("remove a lease"):

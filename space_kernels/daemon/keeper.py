@@ -179,6 +179,7 @@ class Keeper:
             self._show(claim)
             kernel.record.exact &= not claim.holder
             kernel.body.put_on_record()
+            lease.published = kernel.record.snapshot
             left_by.append(claim)
 
         while not (kernel.is_stopping or kernel.closing) and now() < deadline:
@@ -317,6 +318,8 @@ class Keeper:
                         await self._roaming.request(functools.partial(lease.begin, record))
                         self._renewed(lease)
                 await self._write(lease, record=record, state=state)
+                async with self._changing:
+                    await self._roaming.request(functools.partial(lease.note_published, snapshot))
                 if older and lease.is_ours:
                     await self._roaming.request(lambda: shipping.let_go(kernel.id, older))
                 self._published, self._held_snapshot = (record, state), snapshot
@@ -357,15 +360,13 @@ class Keeper:
                 await self._write(lease, asked=False, refusal=refusal)
 
     async def _accept_loss(self, lease: Lease) -> None:
-        kernel, claim, archive = self._kernel, lease.claim, self._roaming.archive
+        kernel, claim = self._kernel, lease.claim
         holder = self._roaming.holder
         assert holder
         if self.leash.has_run_out:
             await self.leash.kill()  # to save it, it would have to run again
         self.leash.lift()
-        self.paused_it, snapshot = False, kernel.record.snapshot
-        behind = snapshot in await self._roaming.request(archive.unsent)
-        behind |= self._held_snapshot not in (None, snapshot)
+        self.paused_it, behind = False, kernel.record.snapshot != lease.published
         saved = await kernel.give_up(f"left-on-{holder.name}", even_if_suspended=behind)
         text = f"This host lost the kernel{f' to {claim.host}' if claim else ''}."
         if saved:

@@ -126,7 +126,8 @@ class Roaming:
         optional = call in ("list", "start", "snapshots", "fork") or any(
             id.startswith(kernel or "") for id in kernels
         )
-        with contextlib.suppress(*(Outage, TimeoutError) if optional else ()):
+        passed_over = SpaceKernelsError if call == "list" and kernels else Outage
+        with contextlib.suppress(*(passed_over, TimeoutError) if optional else ()):
             async with asyncio.timeout(_LOOK_SECONDS if optional else None):
                 if self._looking:  # one that is under way may have listed too early
                     await asyncio.wait([self._looking])

@@ -64,7 +64,7 @@ class _Server:
     @functools.cached_property
     def quick(self) -> "S3Store":
         """For small objects. A request that hangs must leave time to try a lease again."""
-        return self._client(min(_QUICK_SECONDS, max(2, self._s3.lease / 6)))
+        return self._client(_QUICK_SECONDS)
 
     def _client(self, seconds: float) -> "S3Store":
         from obstore.store import S3Store

@@ -59,6 +59,9 @@ def stage(folder, arguments):
         (folder / "site/space_kernels-0.dist-info" / name).write_text(installed.read_text(name))
     if "tests.bench" in arguments:
         stage_image_packages(folder / "packages")
+    if {"also", "only"} & set(arguments):  # only slow tests need it
+        weed = shutil.which("weed") or Path(sys.executable).with_name("weed")
+        files.link_or_copy(Path(weed), folder / "bin/weed")
     for program in parts.release_programs():
         files.link_or_copy(program, folder / "bin" / program.name)
     (folder / "command").write_text(

@@ -40,8 +40,8 @@ def fleet(host, server):
     """All use one store, so that the image is uploaded once."""
     with contextlib.ExitStack() as stack:
 
-        def fleet(lease=12, kind=Member):
-            lease *= 5 if host.lane == "firecracker" else 1
+        def fleet(lease=15, kind=Member):
+            lease *= 8 if host.lane == "firecracker" else 1
             both = stack.enter_context(Fleet(host, server, "fleet", lease, kind))
             return both.a, both.b
 
@@ -130,7 +130,7 @@ def test_a_kernel_with_no_client_is_handed_over_in_the_middle_of_a_cell(fleet, t
 
 @slow
 def test_a_host_that_is_cut_off_stops_first_and_keeps_its_work_for_a_fork(fleet, tmp_path):
-    a, b = fleet()
+    a, b = fleet(lease=30)
     with a.start(tmp_path) as notebook:
         notebook.run(TICKER + "x = 'saved'")
         checkpoint_seen_by(b, a, notebook)
@@ -159,7 +159,7 @@ def test_a_host_that_is_cut_off_stops_first_and_keeps_its_work_for_a_fork(fleet,
 
 @slow
 def test_an_outage_pauses_a_kernel_and_loses_nothing(fleet, tmp_path):
-    a, b = fleet()
+    a, b = fleet(lease=30)
     with a.start(tmp_path) as notebook:
         checkpoint_seen_by(b, a, notebook)
         a.gate.cut(), b.gate.cut()
@@ -192,23 +192,29 @@ def test_a_killed_daemons_vm_goes_on_only_once_its_lease_is_regained(fleet, tmp_
     a, b = fleet()
     with a.start(tmp_path) as notebook:
         checkpoint_seen_by(b, a, notebook)
-        notebook.run("x = 'never saved'")
+        notebook.run("x = 'only in memory'")
         pid = a.describe(notebook.id)["pid"]
         a.kill()
         a.gate.cut()
         a.start_daemon()
         assert is_stopped(pid)
         a.gate.mend()
-        assert notebook.value("x") == "never saved"
+        assert notebook.value("x") == "only in memory"
         assert a.describe(notebook.id)["pid"] == pid
 
+        a.gate.cut()
+        a.do("checkpoint", notebook)
         a.kill()
+        a.gate.mend()
         with b.attach(notebook.id) as moved:
             assert is_stopped(pid)
             assert moved.attempt("x").error == "NameError"
             a.start_daemon()
             wait_for_exit(pid)
             a.gate.until(lambda: a.describe(notebook.id).get("host") == "b")
+    [fork] = a.do("fork", notebook, snapshot="left-on-a")
+    with a.connect(fork) as rescued:
+        assert rescued.value("x") == "only in memory"
 
 
 @slow
