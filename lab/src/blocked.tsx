@@ -7,6 +7,9 @@ import { Blocked } from "./api";
 import { SpaceKernel } from "./kernel";
 import { Action, Loaded, Time } from "./list";
 
+// A guest can be refused thousands of names at will.
+const SHOWN = 100;
+
 export function BlockedConnections({ kernel }: { kernel: SpaceKernel }): React.ReactElement {
   const row = ({ time, what, reason, rule, allowable, count }: Blocked) => (
     <li key={JSON.stringify([what, reason, rule])} className="sk-Row">
@@ -32,9 +35,14 @@ export function BlockedConnections({ kernel }: { kernel: SpaceKernel }): React.R
         blocked.length === 0 ? (
           <p className="sk-Note">No blocked connections.</p>
         ) : (
-          <ul className="sk-List" aria-label="Blocked connections, newest first">
-            {blocked.map(row)}
-          </ul>
+          <>
+            <ul className="sk-List" aria-label="Blocked connections, newest first">
+              {blocked.slice(0, SHOWN).map(row)}
+            </ul>
+            {blocked.length > SHOWN && (
+              <p className="sk-Note">And {blocked.length - SHOWN} older ones.</p>
+            )}
+          </>
         )
       }
     </Loaded>
