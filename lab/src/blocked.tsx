@@ -15,10 +15,10 @@ export function BlockedConnections({ kernel }: { kernel: SpaceKernel }): React.R
     <li key={JSON.stringify([what, reason, rule])} className="sk-Row">
       <div className="sk-Row-text">
         <div className="sk-Row-title sk-mod-code">{what}</div>
+        <div className="sk-Row-detail">{reason}</div>
         <div className="sk-Row-detail">
           <Time time={time} />
           {count > 1 && ` · ${count} times`}
-          {` · ${reason}`}
         </div>
         {rule && !allowable && (
           <div className="sk-Row-detail">This kernel’s profile does not let you allow it.</div>

@@ -3,10 +3,22 @@
 import { Button } from "@jupyterlab/ui-components";
 import * as React from "react";
 
-import { useKeptFocus } from "./focus";
 import { formatTime } from "./format";
 import { SpaceKernel } from "./kernel";
 import { Remote } from "./remote";
+
+/** When the focused row goes, the focus moves to the element with this ref, not the page's top. */
+function useKeptFocus(): React.RefObject<HTMLDivElement> {
+  const ref = React.useRef<HTMLDivElement>(null);
+  const focused = document.activeElement; // read before React changes the page
+  const wasInside = ref.current?.contains(focused);
+  React.useLayoutEffect(() => {
+    if (wasInside && !focused?.isConnected) {
+      ref.current?.focus();
+    }
+  });
+  return ref;
+}
 
 export function Loaded<T>(props: {
   remote: Remote<T>;
@@ -14,18 +26,16 @@ export function Loaded<T>(props: {
 }): React.ReactElement {
   const { value, error } = props.remote;
   return (
-    <div ref={useKeptFocus(".sk-Loaded")}>
-      <div className="sk-Loaded" tabIndex={-1}>
-        {value !== null && props.children(value)}
-        {error !== null && (
-          <div className="sk-Note sk-mod-error">
-            <p role="alert">{error}</p>
-            <Button small className="sk-Action" onClick={() => void props.remote.refresh()}>
-              Try again
-            </Button>
-          </div>
-        )}
-      </div>
+    <div className="sk-Loaded" tabIndex={-1} ref={useKeptFocus()}>
+      {value !== null && props.children(value)}
+      {error !== null && (
+        <div className="sk-Note sk-mod-error">
+          <p role="alert">{error}</p>
+          <Button small className="sk-Action" onClick={() => void props.remote.refresh()}>
+            Try again
+          </Button>
+        </div>
+      )}
     </div>
   );
 }

@@ -69,7 +69,8 @@ export class KernelPanel extends SidePanel {
   }
 
   protected onActivateRequest(): void {
-    this.node.focus();
+    // Later, since the palette gives the focus back to the notebook as it closes.
+    requestAnimationFrame(() => this.node.focus());
   }
 
   protected onAfterShow(): void {

@@ -17,14 +17,15 @@ interface Props {
 export function Timeline({ kernel, checkpoint, fork }: Props): React.ReactElement {
   const row = (snapshot: Snapshot) => (
     <li key={snapshot.id} className={snapshot.name ? "sk-Row sk-mod-named" : "sk-Row"}>
-      <div className="sk-Row-text">
-        <div className="sk-Row-title">{snapshot.name ?? "Automatic"}</div>
-        <div className="sk-Row-detail">
+      <div className="sk-Row-heading">
+        <span className="sk-Row-text sk-Row-title">{snapshot.name ?? "Automatic"}</span>
+        <span className="sk-Row-detail">
           <Time time={snapshot.created} />
-          {" · "}
-          <span title="What this snapshot added to the store">{formatSize(snapshot.size)}</span>
-        </div>
+        </span>
       </div>
+      <span className="sk-Row-text sk-Row-detail" title="What this snapshot added to the store">
+        {formatSize(snapshot.size)}
+      </span>
       <Action
         kernel={kernel}
         label="Roll back"

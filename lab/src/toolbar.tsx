@@ -1,13 +1,12 @@
 /** The kernel's state and its buttons, in a notebook's toolbar. */
 
 import { NotebookPanel } from "@jupyterlab/notebook";
-import { Button, CommandToolbarButtonComponent, LabIcon } from "@jupyterlab/ui-components";
+import { Button, LabIcon } from "@jupyterlab/ui-components";
 import { CommandRegistry } from "@lumino/commands";
 import { Widget } from "@lumino/widgets";
 import * as React from "react";
 
 import { Commands } from "./commands";
-import { useKeptFocus } from "./focus";
 import { checkpointIcon, resumeIcon, suspendIcon } from "./icons";
 import { SpaceKernel } from "./kernel";
 import { SpaceKernels } from "./kernels";
@@ -21,13 +20,21 @@ interface Props {
 }
 
 function Controls({ kernel, notebook, commands }: Props): React.ReactElement {
-  const ref = useKeptFocus(".sk-Controls-state");
   const args = { notebook: notebook.id };
+  // Not `disabled`: the toolbar would lose its place when the focused button is used.
   const button = (id: string, icon: LabIcon) => (
-    <CommandToolbarButtonComponent commands={commands} id={id} args={args} icon={icon} label="" />
+    <Button
+      minimal
+      title={commands.caption(id)}
+      aria-label={commands.label(id)}
+      aria-disabled={!commands.isEnabled(id, args)}
+      onClick={() => void commands.execute(id, args)}
+    >
+      <icon.react tag={null} />
+    </Button>
   );
   return (
-    <div className="sk-Controls" role="group" aria-label="MicroVM kernel" ref={ref}>
+    <div className="sk-Controls" role="group" aria-label="MicroVM kernel">
       <Button
         minimal
         className="sk-Controls-state"
