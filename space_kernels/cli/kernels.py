@@ -10,23 +10,16 @@ from space_kernels.client import Client
 @json_option
 def ps(as_json: bool) -> None:
     """List the kernels."""
-    client = Client()
-    kernels = client.call("list")
+    kernels = Client().call("list")
     if as_json:
         say_json(kernels)
         return
-    rows = [
-        (
-            k["id"],
-            k["profile"],
-            k["state"],
-            k["vmm"] + " (emulated)" * k["emulated"],
-            k["pid"] or "",
-            *([k["user"] or ""] if client.paths.system else []),
-        )
-        for k in kernels
-    ]
-    say_table([("ID", "PROFILE", "STATE", "VMM", "PID", *["USER"] * client.paths.system), *rows])
+    columns = ["id", "profile", "state", "vmm", "pid"]
+    columns += [name for name in ("user", "host") if any(k.get(name) for k in kernels)]
+    for k in kernels:
+        k["vmm"] += " (emulated)" * k["emulated"]
+    rows = [[k.get(name) or "" for name in columns] for k in kernels]
+    say_table([[name.upper() for name in columns], *rows])
 
 
 @click.command()

@@ -18,6 +18,7 @@ from space_kernels.daemon.networks import Networks
 from space_kernels.daemon.sandbox import Sandbox
 from space_kernels.daemon.saving import Capture, Unpacked
 from space_kernels.daemon.sharing import Workspaces, unless_abandoned
+from space_kernels.daemon.shelf import Shelf
 from space_kernels.daemon.startup import HOME, Startup, guest_key, passed_environment
 from space_kernels.daemon.stored import Moment, Note, Record
 from space_kernels.daemon.templates import Template
@@ -48,6 +49,7 @@ class Body:
         self.uplink = Uplink(record, archive, networks, on_blocked)
         self.sandbox: Sandbox | None = None
         self.template: Template | None = None  # while the VM is the clone that it began as
+        self.shelf = Shelf()
         self.program = ""  # that runs the VM
         self.on_vmm: Callable[[Process], None] = lambda process: None  # before it serves anyone
         self.has_moved = False  # from another host, whose relay knew of any running cell
@@ -213,12 +215,10 @@ class Body:
     async def discard(self) -> None:
         sandbox, self.sandbox, self.template, self._frozen_at = self.sandbox, None, None, None
         self._adopted_on = None
+        self.shelf.clear()
         await self.uplink.switch_to(None)
         if sandbox:
             await sandbox.destroy()
-
-    async def unpack(self, snapshot: str) -> Unpacked:
-        return await asyncio.to_thread(Unpacked, self._archive, snapshot)
 
     async def restore(
         self, source: Unpacked, saved: float, *, exact: bool, fork: bool = False

@@ -16,7 +16,7 @@ from space_kernels.daemon.front import Front
 from space_kernels.daemon.keeper import Keeper, Need
 from space_kernels.daemon.lifecycle import Event, State, Step, plan
 from space_kernels.daemon.networks import Networks
-from space_kernels.daemon.saving import Unpacked
+from space_kernels.daemon.saving import Unpacked, unpacked
 from space_kernels.daemon.sharing import Launch, Workspaces
 from space_kernels.daemon.stored import Note, Record
 from space_kernels.egress.rules import Rule
@@ -236,7 +236,7 @@ class Kernel:
         record = self.record
         assert record.snapshot
         await self._admit()
-        with contextlib.closing(await self.body.unpack(record.snapshot)) as source:
+        async with unpacked(self._home.archive, record.snapshot) as source:
             await self.body.restore(source, record.saved, exact=record.exact)
 
     def _hold_clients(self, *, asleep: bool) -> None:
@@ -257,7 +257,7 @@ class Kernel:
         """Returns the snapshot that undoes it."""
         async with self._turn():
             await self._admit()
-            with contextlib.closing(await self.body.unpack(target.id)) as source:
+            async with unpacked(self._home.archive, target.id, self.body.shelf) as source:
                 was_running = self.state is State.RUNNING
                 present = await self._apply(Event.SET_ASIDE, UNDO)
                 assert present

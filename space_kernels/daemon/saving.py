@@ -1,8 +1,10 @@
 """Turns a frozen VM into a snapshot, and a snapshot into a VM."""
 
 import asyncio
+import contextlib
 import os
 import time
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from space_kernels.daemon.archive import Archive
 from space_kernels.daemon.networks import Networks
 from space_kernels.daemon.new_vm import new_setting
 from space_kernels.daemon.sandbox import Sandbox
+from space_kernels.daemon.shelf import Decrypted, Shelf, decrypt
 from space_kernels.daemon.stored import Moment, StreamState
 from space_kernels.link.endpoint import HostEndpoint
 from space_kernels.snapshots.store import (
@@ -28,7 +31,6 @@ from space_kernels.snapshots.store import (
 from space_kernels.vmm import base, host
 from space_kernels.vmm.base import DISK, MEMORY, STATE
 from space_kernels.vmm.choice import jails_for
-from space_kernels.vmm.memory_file import RamFiles
 
 _DISK_COPY = "disk.copy"
 
@@ -122,7 +124,7 @@ def _endpoint(moment: Moment) -> HostEndpoint:
 class Unpacked:
     """A snapshot's memory and devices, decrypted into RAM. Its VMs share the pages."""
 
-    def __init__(self, archive: Archive, snapshot: str) -> None:
+    def __init__(self, archive: Archive, snapshot: str, earlier: Decrypted | None) -> None:
         self._archive, self._store, self.snapshot = archive, archive.store(), snapshot
         self.moment = stored.decode(self._store.meta(snapshot), Moment)
         profile = self.moment.blueprint.profile
@@ -132,30 +134,43 @@ class Unpacked:
         self._pins = archive.pins.folder(self.moment.blueprint)
         host.require_memory(profile.memory, host.available_memory(), profile.name)
         jailed = self._jails and self._jails.jailer
-        self._ram = RamFiles((MEMORY, STATE), archive.paths.state / "ram" if jailed else None)
-        try:
-            for name, file in self._ram.files.items():
-                self._store.restore(snapshot, name, file.path)
-        except BaseException:
-            self.close()
-            raise
-
-    def close(self) -> None:
-        self._ram.close()
+        mount_point = archive.paths.state / "ram" if jailed else None
+        self.decrypted = decrypt(self._store, snapshot, mount_point, earlier)
 
     async def start(self, networks: Networks, *, exact: bool) -> Sandbox:
         """With `exact`, the link carries on from the snapshot. Otherwise it starts a new epoch."""
         blueprint = self.moment.blueprint
         shape = base.Shape(blueprint.profile.vcpus, blueprint.profile.memory, blueprint.network)
-        vms = self._archive.paths.vms
-        async with new_setting(vms, shape, networks, self._jails, ram=self._ram) as setting:
+        vms, ram = self._archive.paths.vms, self.decrypted.ram
+        async with new_setting(vms, shape, networks, self._jails, ram=ram) as setting:
             folder = setting.folder
             for name in base.READ_ONLY_DISKS:
                 (folder / name).symlink_to(self._pins / name)
-            self._ram.link_into(folder)
+            ram.link_into(folder)
             await asyncio.to_thread(self._store.restore, self.snapshot, DISK, folder / DISK)
             _mark_saved(folder / DISK)
             link = _endpoint(self.moment) if exact and self.moment.epoch else None
             sandbox = Sandbox(await self.vmm.restore(setting), setting.namespace, link)
+        self.decrypted.vms.append(sandbox.vm.process)
         sandbox.parent, sandbox.disk_in_parent = self.snapshot, True
         return sandbox
+
+
+@contextlib.asynccontextmanager
+async def unpacked(
+    archive: Archive, snapshot: str, shelf: Shelf | None = None
+) -> AsyncIterator[Unpacked]:
+    earlier = shelf.take() if shelf else None
+    try:
+        source = await asyncio.to_thread(Unpacked, archive, snapshot, earlier)
+    except Exception:
+        if earlier:
+            earlier.ram.close()
+        raise
+    try:
+        yield source
+    finally:
+        if shelf:
+            shelf.put(source.decrypted)
+        else:
+            source.decrypted.ram.close()

@@ -21,7 +21,7 @@ from space_kernels.daemon.lifecycle import Event
 from space_kernels.daemon.porters import Porters
 from space_kernels.daemon.roaming import Roaming
 from space_kernels.daemon.sandbox import Sandbox
-from space_kernels.daemon.saving import Unpacked
+from space_kernels.daemon.saving import Unpacked, unpacked
 from space_kernels.daemon.sharing import Launch, LocalWorkspaces, Share, Workspaces
 from space_kernels.daemon.stored import Blueprint, Note, Record
 from space_kernels.daemon.templates import Template
@@ -350,23 +350,27 @@ class Service:
             assert origin
         else:
             origin = resolve_snapshot(snapshot, await self.snapshots(kernel))
-        forks: list[Kernel] = []
+        parent = self.kernels.get(origin.kernel)
+        shelf = parent.body.shelf if parent and parent.resident else None
         with self._using(origin):
-            source = await asyncio.to_thread(Unpacked, self.archive, origin.id)
-            blueprint = self.roaming.for_this_host(source.moment.blueprint)
-            parent = self.kernels.get(origin.kernel)
-            if parent and parent.record.blueprint.template == blueprint.template:
-                blueprint = parent.record.blueprint  # with the rules that hold now
-            try:
-                for _ in range(count):
-                    forks.append(self._add(str(uuid.uuid4()), secrets.token_hex(16), blueprint))
-                    forks[-1].record.lasting = True
-                    await forks[-1].start_as_fork(source, origin.created)
-            except BaseException:
-                await asyncio.gather(*map(self.stop, forks))
-                raise
-            finally:
-                source.close()
+            async with unpacked(self.archive, origin.id, shelf) as source:
+                blueprint = self.roaming.for_this_host(source.moment.blueprint)
+                if parent and parent.record.blueprint.template == blueprint.template:
+                    blueprint = parent.record.blueprint  # with the rules that hold now
+                return await self._start_forks(source, blueprint, origin.created, count)
+
+    async def _start_forks(
+        self, source: Unpacked, blueprint: Blueprint, saved: float, count: int
+    ) -> list[str]:
+        forks: list[Kernel] = []
+        try:
+            for _ in range(count):
+                forks.append(self._add(str(uuid.uuid4()), secrets.token_hex(16), blueprint))
+                forks[-1].record.lasting = True
+                await forks[-1].start_as_fork(source, saved)
+        except BaseException:
+            await asyncio.gather(*map(self.stop, forks))
+            raise
         return [fork.id for fork in forks]
 
     async def suspend_all(self) -> None:

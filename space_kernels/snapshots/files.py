@@ -86,15 +86,28 @@ def keep_unchanged(base: Layout, reader: ChunkReader) -> Layout:
 
 
 def restore(
-    source: Layout, target: Path, read: Callable[[bytes], bytes], threads: int = _THREADS
+    source: Layout,
+    target: Path,
+    read: Callable[[bytes], bytes],
+    threads: int = _THREADS,
+    over: Layout | None = None,
 ) -> None:
+    """`over` is what the target holds already, of which only what differs is then written."""
+
     def restore_piece(piece: Piece) -> None:
         sparse.write_spans(fd, piece.spans(read(piece.chunk)), source.size)
 
-    fd = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+    fd = os.open(target, os.O_WRONLY | os.O_CREAT, 0o600)
     try:
-        os.ftruncate(fd, source.size)
-        in_threads(restore_piece, source.pieces, threads)
+        if not over or over.size != source.size:
+            os.ftruncate(fd, 0)
+            os.ftruncate(fd, source.size)
+            pieces = source.pieces
+        else:
+            pieces, stale = layout.difference(over, source)
+            zeros = (Span(page, memoryview(bytes(count * PAGE))) for page, count in stale)
+            sparse.write_spans(fd, zeros, source.size)
+        in_threads(restore_piece, pieces, threads)
     except BaseException:
         # A VMM would load half a memory image without complaint, but it refuses an empty one.
         os.ftruncate(fd, 0)

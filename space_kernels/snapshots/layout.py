@@ -109,6 +109,31 @@ def without_pages(pieces: Iterable[Piece], dirty: bytearray) -> list[Piece]:
     return kept
 
 
+def difference(old: Layout, new: Layout) -> tuple[list[Piece], list[tuple[int, int]]]:
+    """What turns a file of one size into another: pieces to write, and runs of pages to zero."""
+    gone, added = [*{*old.pieces} - {*new.pieces}], {*new.pieces} - {*old.pieces}
+    held: dict[bytes, list[tuple[int, int, int]]] = {}
+    for piece in gone:
+        held.setdefault(piece.chunk, []).extend(piece.runs())
+    used, to_write = bytearray(page_count(new.size)), []
+    for piece in added:
+        for page, _, count in piece.runs():
+            used[page : page + count] = b"\1" * count
+        if not _is_within(piece, held.get(piece.chunk, [])):  # a diff only trims most pieces
+            to_write.append(piece)
+    stale = without_pages(gone, used)
+    return to_write, [(page, count) for piece in stale for page, _, count in piece.runs()]
+
+
+def _is_within(piece: Piece, runs: list[tuple[int, int, int]]) -> bool:
+    known = set(runs)
+    return all(
+        (page, slot, count) in known
+        or any(p - s == page - slot and p <= page <= p + c - count for p, s, c in runs)
+        for page, slot, count in piece.runs()
+    )
+
+
 def choose_repack(pieces: Sequence[Piece], changed_pages: int) -> tuple[list[Piece], list[Piece]]:
     """Splits the pieces into those to keep and those whose pages move to new chunks.
 

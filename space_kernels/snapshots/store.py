@@ -128,15 +128,19 @@ class Store:
         with explained(f"read snapshot {id}"), self._reading(id) as (manifest, reader):
             return b"".join(map(reader.read, manifest.meta))
 
-    def restore(self, id: str, file: str, target: Path) -> None:
-        """Overwrites `target` in place. If that fails part of the way, it is left empty."""
+    def restore(self, id: str, file: str, target: Path, over: Layout | None = None) -> Layout:
+        """Overwrites `target` in place. If that fails part of the way, it is left empty.
+
+        The result says what it then holds. Given as `over`, that spares the next restore work.
+        """
         with explained(f"restore snapshot {id}"), self._reading(id) as (manifest, reader):
             if file not in manifest.files:
                 raise SpaceKernelsError(
                     f"Snapshot {id} has no file named {file}.",
                     f"Ask for one of: {', '.join(manifest.files)}.",
                 )
-            restore(manifest.files[file], target, reader.read)
+            restore(manifest.files[file], target, reader.read, over=over)
+            return manifest.files[file]
 
     def delete(self, ids: Iterable[str]) -> None:
         """Passes over ids that are already gone. The space comes back at the next `collect`."""

@@ -187,6 +187,21 @@ def test_forks_start_alike_and_then_part(host, notebook, tmp_path):
 
 
 @pytest.mark.slow("firecracker")
+def test_each_fork_in_a_row_has_its_own_moment_whether_or_not_the_last_still_runs(host, start):
+    notebook = start("small")
+
+    def fork_holding(byte):
+        notebook.run(f"x = bytes([{byte}]) * 2**22")
+        return attach(host, *host.do("fork", notebook))
+
+    with fork_holding(1) as first:
+        with fork_holding(2) as second:
+            assert [each.value("set(x)") for each in (first, second)] == [{1}, {2}]
+        with fork_holding(0) as third:
+            assert [each.value("set(x)") for each in (first, third)] == [{1}, {0}]
+
+
+@pytest.mark.slow("firecracker")
 def test_a_long_cell_is_saved_as_it_runs_and_not_suspended_and_an_idle_kernel_is(
     host, start, tmp_path
 ):

@@ -223,3 +223,25 @@ def test_reading_a_new_store_creates_nothing(rig):
     with pytest.raises(NoSuchSnapshot):
         rig.store.meta("0" * 16)
     assert not rig.folder.exists()
+
+
+def test_a_restore_over_any_other_snapshot_gives_the_same_bytes_and_reads_only_what_differs(rig):
+    rng, size = random.Random(0), 4 * MIB
+    chain = [rig.whole(noise(3 * MIB) + bytes(MIB))]
+    for step in range(12):
+        contents = (noise(PAGE * rng.randint(1, 9), step), bytes(PAGE * rng.randint(1, 9)))
+        writes = {rng.randrange(size // PAGE - 9): rng.choice(contents) for _ in range(8)}
+        chain.append(rig.diff(chain[-1], size, writes))
+    chain += [rig.whole(noise(MIB) * 4), rig.whole(noise(MIB, 1))]
+    target, held = rig.sparse(0, {}), None
+
+    for summary in rng.choices(chain, k=60):
+        held = rig.store.restore(summary.id, "memory", target, over=held)
+        assert target.read_bytes() == rig.read(summary)
+
+    expected = rig.read(chain[1])
+    held = rig.store.restore(chain[0].id, "memory", target)
+    for piece in held.pieces:
+        (rig.folder / "chunks" / piece.chunk.hex()).unlink()
+    rig.store.restore(chain[1].id, "memory", target, over=held)
+    assert target.read_bytes() == expected
