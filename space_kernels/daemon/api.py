@@ -190,7 +190,7 @@ class Call(Exchange):
         self, kernel: str, number: Annotated[int, Meta(ge=0, le=64)], leaving: bool
     ) -> None:
         if found := self._service.kernels.get(kernel):
-            found.signal(number, leaving=leaving)
+            found.reactions.signal(number, leaving=leaving)
 
     async def _call_release(self, kernel: str) -> None:
         if found := self._service.kernels.get(kernel):

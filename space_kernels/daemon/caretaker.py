@@ -77,7 +77,7 @@ class Caretaker:
             log.warning("Kernel %s was not saved: %s", kernel.id, error)
             kernel.front.tell_next_cell(f"A snapshot of this kernel failed. {error}")
         if kernel.busy and kernel.state is State.RUNNING:
-            kernel.worked()
+            kernel.reactions.worked()
 
     def rest(self) -> None:
         """The kernel has no process to look after."""

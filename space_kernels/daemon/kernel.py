@@ -16,12 +16,12 @@ from space_kernels.daemon.front import Front
 from space_kernels.daemon.keeper import Keeper, Need
 from space_kernels.daemon.lifecycle import Event, State, Step, plan
 from space_kernels.daemon.networks import Networks
+from space_kernels.daemon.reactions import Reactions
 from space_kernels.daemon.saving import Unpacked, unpacked
 from space_kernels.daemon.sharing import Launch, Workspaces
 from space_kernels.daemon.stored import Note, Record
 from space_kernels.egress.rules import Rule
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.link.streams import Stream
 from space_kernels.snapshots.store import Summary
 
 if TYPE_CHECKING:
@@ -50,8 +50,9 @@ class Home(Protocol):
 class Kernel:
     def __init__(self, record: Record, home: Home) -> None:
         self.record, self.id, self._home = record, record.id, home
-        self.body = Body(record, home.archive, home.networks, home.workspaces, self._blocked)
-        self.front = Front(record, home.archive.paths.sockets, self)
+        self.reactions = reactions = Reactions(self)
+        self.body = Body(record, home.archive, home.networks, home.workspaces, reactions.blocked)
+        self.front = Front(record, home.archive.paths.sockets, reactions)
         self.relay = self.front.relay
         self.state = State.SUSPENDED if record.snapshot else State.RUNNING
         self.asleep = self.state is State.SUSPENDED  # its clients' messages are being held
@@ -122,6 +123,9 @@ class Kernel:
         user, names = self._home.user, body.uplink.names
         self._note.write(Note(self.record, user, vm, body.program, paused, self.client, names))
 
+    def announce(self, action: str) -> None:
+        self._home.announce(self, action)
+
     def _require_alive(self) -> None:
         if self.stopped.is_set() or self.exit_code is not None:
             raise SpaceKernelsError("The kernel has exited.", "Restart it, or start a new one.")
@@ -148,12 +152,12 @@ class Kernel:
             self.relay.forget_shutdown_requests()
             self._serve_clients()
             if self.record.snapshot:
-                self.worked()
+                self.reactions.worked()
             self._started()
 
     def _started(self) -> None:
         self.is_starting = False
-        self._home.announce(self, "started")
+        self.announce("started")
 
     async def _new_process(self, launch: Launch, new_sandbox: NewSandbox) -> None:
         self._hold_clients(asleep=False)
@@ -178,7 +182,7 @@ class Kernel:
         self._hold_clients(asleep=True)
         await self.body.discard()
         self.state = State.SUSPENDED
-        self._home.announce(self, "suspended")
+        self.announce("suspended")
 
     async def apply(self, event: Event, name: str | None = None) -> Summary | None:
         async with self._turn(_NEEDS.get(event, Need.NOTHING)):
@@ -219,9 +223,9 @@ class Kernel:
             raise
         before, self.state = self.state, state
         if event is Event.CHECKPOINT:
-            self._home.announce(self, "checkpointed")
+            self.announce("checkpointed")
         elif state is not before and event is not Event.SET_ASIDE:
-            self._home.announce(self, _ARRIVALS[state])
+            self.announce(_ARRIVALS[state])
         return summary
 
     async def _carry_on(self) -> None:
@@ -245,13 +249,13 @@ class Kernel:
 
     def _serve_clients(self) -> None:
         sandbox, self.asleep = self.body.live, False
-        sandbox.owner = self
+        sandbox.owner = self.reactions
         self.relay.attach(sandbox)
         self.caretaker.restart_idle_time()
         if self.busy:
-            self.worked()
+            self.reactions.worked()
         if sandbox.exit:
-            self.kernel_exited(sandbox.exit.code)
+            self.reactions.kernel_exited(sandbox.exit.code)
 
     async def roll_back(self, target: Summary) -> str:
         """Returns the snapshot that undoes it."""
@@ -270,7 +274,7 @@ class Kernel:
             self.state = State.RUNNING
             self.fell_back("A rollback was asked for")
             self._serve_clients()
-            self._home.announce(self, "rolled_back")
+            self.announce("rolled_back")
             return present.id
 
     async def start_as_fork(self, source: Unpacked, saved: float) -> None:
@@ -295,7 +299,7 @@ class Kernel:
                 else:
                     await self.relay.clients_reconnected()
                     self._serve_clients()
-                    self.worked()
+                    self.reactions.worked()
             except (SpaceKernelsError, OSError, EOFError) as error:
                 log.warning("Kernel %s was not adopted: %s", self.id, error)
                 await self._lose_vm("Its daemon or its host stopped.")
@@ -324,31 +328,11 @@ class Kernel:
             await self._apply(Event.RESUME)
             return await self.body.uplink.forward(guest_port, host_port)
 
-    def signal(self, number: int, *, leaving: bool = False) -> None:
-        """`leaving` marks the interrupt with which Jupyter begins each shutdown."""
-        if self.exit_code is not None:
-            return
-        if number == signal.SIGKILL or (self.asleep and number == signal.SIGTERM):
-            self.relay.forget_unanswered()
-            self._ended(-number, "")  # the outcome is certain, so nobody need wait for the guest
-        if not self.asleep:
-            self._signal_guest(number)
-        elif self.busy and not leaving and self.exit_code is None:
-            self.in_background(self._wake(then_signal=number))
-
-    def _signal_guest(self, number: int) -> None:
-        if not (sandbox := self.body.sandbox):
-            return
-        if number == signal.SIGINT and self.record.blueprint.kernel.interrupt_mode == "message":
-            sandbox.tell(Stream.CONTROL, "interrupt_request")
-        else:
-            sandbox.post("signal", number=number)
-
     async def stop(self, *, keep: bool = False) -> None:
         """With `keep`, the next daemon carries on with it, and clients are told nothing."""
         self.is_stopping = True
         if not keep:
-            self._ended(-signal.SIGKILL, "The kernel was stopped.")
+            self.ended(-signal.SIGKILL, "The kernel was stopped.")
         if self._launching and self.body.sandbox:
             await self.body.sandbox.destroy()  # ends the launch that holds the lock
         async with self._lock:
@@ -359,7 +343,7 @@ class Kernel:
                 self.relay.close(keep=keep)
                 self.stopped.set()
 
-    def _ended(self, code: int, reason: str) -> None:
+    def ended(self, code: int, reason: str) -> None:
         if self.exit_code is None:
             self.exit_code = code
             self.caretaker.rest()
@@ -377,48 +361,7 @@ class Kernel:
         self.relay.fail_sent("KernelRewound", text)
         self.front.tell_next_cell(text)
 
-    # What the front reports.
-
-    def worked(self) -> None:
-        if self.exit_code is None:
-            self.caretaker.worked()
-
-    def wanted(self) -> None:
-        if self.exit_code is None and not self.closing:
-            self.in_background(self._wake())
-
-    def shut_down_asleep(self) -> None:
-        self._ended(0, "The kernel was shut down.")
-
-    async def _wake(self, then_signal: int | None = None) -> None:
-        try:
-            await self.relay.clients_reconnected()
-            if (then_signal or self.relay.has_held) and not self.closing:
-                await self.apply(Event.RESUME)
-        except SpaceKernelsError as error:
-            self.relay.fail_held("KernelUnavailable", str(error))
-        if then_signal and not self.asleep:
-            self._signal_guest(then_signal)
-
-    # What the sandbox and its network report.
-
-    def _blocked(self, what: str, rule: str | None) -> None:
-        self.relay.notify(notices.blocked(what, rule, self.id))
-        self._home.announce(self, "blocked")
-
-    def messages_arrived(self) -> None:
-        self.relay.pump_soon()
-
-    def out_of_memory(self) -> None:
-        self.relay.notify(notices.out_of_memory(self.record.blueprint.profile))
-
-    def kernel_exited(self, code: int) -> None:
-        self._ended(code, f"The kernel exited with status {code}.")
-
-    def vm_failed(self, error: SpaceKernelsError) -> None:
-        self.in_background(self._after_failure(error))
-
-    async def _after_failure(self, error: SpaceKernelsError) -> None:
+    async def recover_from(self, error: SpaceKernelsError) -> None:
         async with self._lock:
             if not (self.body.sandbox and self.body.sandbox.failure is error):
                 return
@@ -428,14 +371,14 @@ class Kernel:
     async def _lose_vm(self, cause: str) -> None:
         self._note.remove()
         if not self.record.snapshot:
-            self._ended(1, f"{cause} A restart gives a new VM with an empty disk.")
+            self.ended(1, f"{cause} A restart gives a new VM with an empty disk.")
             await self.body.discard()
             self.state, self.asleep = State.RUNNING, False
             return
         await self._drop_to_snapshot()
         self.fell_back(cause.rstrip("."))
         if self.relay.has_held:
-            self.wanted()
+            self.reactions.wanted()
 
     async def give_up(self, name: str, *, even_if_suspended: bool) -> str | None:
         """Another host has the kernel. Gives the snapshot of what was only here, if anything."""
