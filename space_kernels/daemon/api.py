@@ -246,7 +246,7 @@ class Call(Exchange):
             raise BadInput(f"{name!r} cannot name a snapshot.", "Use a short line of text.")
         found = self._service.find(kernel)
         if name and self._public:
-            await self._service.require_snapshot_space()
+            await self._service.allowance.require_snapshot_space()
         summary = await found.apply(Event.CHECKPOINT, name)
         return {**msgspec.to_builtins(summary), "frozen_seconds": found.body.frozen_for}
 
@@ -294,7 +294,9 @@ class Call(Exchange):
         found = self._service.find(kernel)
         decisions = found.body.uplink.decisions
         remedies = {each.remedy for each in decisions}
-        standings = {remedy: self._service.standing_of(found, remedy) for remedy in remedies}
+        standings = {
+            remedy: self._service.allowance.standing_of(found, remedy) for remedy in remedies
+        }
         return [
             {"time": each.time, "outcome": each.outcome, "what": each.what, "reason": each.reason}
             | {"rule": each.remedy, **standings[each.remedy]}
@@ -302,7 +304,7 @@ class Call(Exchange):
         ]
 
     async def _call_egress_rule(self, kernel: str, rule: str, allow: bool) -> None:
-        await self._service.add_rule(self._service.find(kernel), rule, allow=allow)
+        await self._service.allowance.add_rule(self._service.find(kernel), rule, allow=allow)
 
     async def _call_forward(self, kernel: str, port: _Port, host_port: _Port = 0) -> int:
         self._only_for_the_admin("forward a port, since every user of the host could reach it")
@@ -311,7 +313,7 @@ class Call(Exchange):
     async def _call_secret_set(
         self, name: str, value: Annotated[str, Meta(pattern=r"\A([0-9a-f]{2})*\Z")]
     ) -> None:
-        await asyncio.to_thread(self._service.set_secret, name, bytes.fromhex(value))
+        await asyncio.to_thread(self._service.allowance.set_secret, name, bytes.fromhex(value))
 
     async def _call_secret_list(self) -> list[str]:
         return await asyncio.to_thread(self._service.archive.secrets().names)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator
 
 from space_kernels import files
 from space_kernels.config import Config, Profile, load_config
-from space_kernels.daemon import adoption
+from space_kernels.daemon import adoption, recovery
 from space_kernels.daemon.access import Caller
 from space_kernels.daemon.callers import Callers
 from space_kernels.daemon.capacity import Budget
@@ -74,7 +74,7 @@ class Host:
     def service_for(self, caller: Caller, kernel: str | None = None) -> Service:
         """The caller's own, except that the admin can name anyone's kernel."""
         own = self._service_of(caller.user)
-        own.caller = caller
+        own.allowance.caller = caller
         if caller.user is None and self.paths.system and kernel and kernel not in own.kernels:
             owners = {id_: each for each in self.services.values() for id_ in each.kernels}
             if any(id_.startswith(kernel) for id_ in owners):
@@ -89,7 +89,7 @@ class Host:
         names = (self.paths.state / USERS).glob(f"*/{_NAME}") if self.paths.system else ()
         for user in (None, *(json.loads(file.read_bytes())["name"] for file in names)):
             own = [note for note in notes if note.user == user]
-            adoptions |= self._service_of(user).recover(own)
+            adoptions |= recovery.recover(self._service_of(user), own)
         for note in notes:
             if note.vm not in adoptions:
                 adoption.clear(self.paths.vms / note.vm)

@@ -25,6 +25,7 @@ from space_kernels.errors import SpaceKernelsError
 from space_kernels.snapshots.store import Summary
 
 if TYPE_CHECKING:
+    from space_kernels.daemon.allowance import Allowance
     from space_kernels.daemon.roaming import Roaming
 
 _NEEDS = {Event.RESUME: Need.RUN, Event.CHECKPOINT: Need.RECORD}
@@ -38,8 +39,7 @@ class Home(Protocol):
     networks: Networks
     workspaces: Workspaces
     roaming: "Roaming"
-
-    async def admit(self, kernel: "Kernel") -> None: ...
+    allowance: "Allowance"
 
     def announce(self, kernel: "Kernel", action: str) -> None: ...
 
@@ -93,7 +93,7 @@ class Kernel:
 
     async def _admit(self) -> None:
         if not self.resident:
-            await self._home.admit(self)
+            await self._home.allowance.admit(self)
             self._admitted = True  # until the end of this turn
 
     @contextlib.asynccontextmanager

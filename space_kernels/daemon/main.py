@@ -12,7 +12,6 @@ import socket
 import sys
 from collections.abc import Callable
 
-import zmq
 from tornado import httpserver, netutil
 
 from space_kernels.config import load_config
@@ -98,7 +97,6 @@ def run_daemon(
     most = min(hard, _MOST_FOR_ALL_USERS if paths.system else _MOST_DESCRIPTORS)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a VMM's core would be guest memory
-    zmq.Context.instance().max_sockets = min(most, 2**16 - 1)
     revision()  # now, so that it describes the code that is running
     paths = _as_a_system_service(paths) if paths.system else paths
     private_folder(paths.state)

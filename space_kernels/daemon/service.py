@@ -7,14 +7,14 @@ import logging
 import secrets
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from space_kernels import off_limits
-from space_kernels.config import Config, Profile
-from space_kernels.config_system import Quota
-from space_kernels.daemon import access, adoption, capacity
-from space_kernels.daemon.access import Caller, Limits
+from space_kernels.config import Profile
+from space_kernels.daemon import access
+from space_kernels.daemon.access import Limits
+from space_kernels.daemon.allowance import Allowance
 from space_kernels.daemon.archive import Archive, resolve_snapshot
 from space_kernels.daemon.kernel import Kernel
 from space_kernels.daemon.lifecycle import Event
@@ -23,20 +23,16 @@ from space_kernels.daemon.roaming import Roaming
 from space_kernels.daemon.sandbox import Sandbox
 from space_kernels.daemon.saving import Unpacked, unpacked
 from space_kernels.daemon.sharing import Launch, LocalWorkspaces, Share, Workspaces
-from space_kernels.daemon.stored import Blueprint, Note, Record
+from space_kernels.daemon.stored import Blueprint, Record
 from space_kernels.daemon.templates import Template
 from space_kernels.egress.dialer import site_of
-from space_kernels.egress.rules import Rule
-from space_kernels.errors import BadInput, NotFound, NotPermitted, SpaceKernelsError
+from space_kernels.errors import BadInput, NotFound, SpaceKernelsError
 from space_kernels.programs import Progress
 from space_kernels.snapshots.store import Summary
-from space_kernels.units import format_size
 
 if TYPE_CHECKING:
     from space_kernels.daemon.host import Host
 
-_MOST_RULES = 10_000
-_MOST_SECRETS = 1000
 log = logging.getLogger(__name__)
 
 
@@ -72,65 +68,19 @@ class Service:
     def __init__(self, host: "Host", user: str | None) -> None:
         self.user, self._host = user, host
         self.paths, self.networks = host.paths, host.networks
-        self.caller: Caller | None = None  # as the user was last seen
+        self.allowance = Allowance(host, self)
         self.kernels: dict[str, Kernel] = {}
         self.archive = Archive(host.paths, self._snapshots_in_use, user)
-        self.archive.quota = lambda: self._quota(host.config()).snapshots or 0
+        self.archive.quota = lambda: self.allowance.quota(host.config()).snapshots or 0
         self.roaming = Roaming(self)
         self.workspaces: Workspaces = LocalWorkspaces() if user is None else Porters()
         self.watchers: list[Callable[..., object]] = []
         self._wanted: list[str] = []  # snapshots that a rollback or a fork is about to use
 
-    def _caller(self, config: Config) -> Caller:
-        """Until the user calls, their groups are unknown. Nothing may be lost for want of one."""
-        named = (group for each in config.access.values() for group in each.groups or ())
-        return self.caller or Caller(self.user, -1, 0, frozenset((*config.system.groups, *named)))
-
-    def _quota(self, config: Config) -> Quota:
-        return access.quota_for(config, self._caller(config))
-
     def _snapshots_in_use(self) -> Collection[str | None]:
         bodies = [kernel.body for kernel in list(self.kernels.values())]
         parents = [sandbox.parent for body in bodies if (sandbox := body.sandbox)]
         return [*self._wanted, *parents, *(body.record.snapshot for body in bodies)]
-
-    def recover(self, notes: Iterable[Note]) -> dict[str, "asyncio.Task[None]"]:
-        """Take on the kernels of the last daemon. Gives the adoption of each VM, by its folder."""
-        records = {record.id: record for record in self.archive.records.all()}
-        adoptions = {}
-        for note in notes:
-            if record := adoption.record_to_adopt(note, records.get(note.record.id)):
-                kernel = self.kernels[record.id] = Kernel(record, self)
-                kernel.body.on_record |= record.id in records
-                adoptions[note.vm] = kernel.adopt(note)
-                kernel.in_background(self._await_client(kernel, adoptions[note.vm]))
-        for record in records.values():
-            if record.ended or record.id in self.kernels:
-                continue
-            if not record.snapshot:
-                self.archive.end(record)
-                continue
-            kernel = self.kernels[record.id] = Kernel(record, self)
-            if not record.exact:
-                kernel.fell_back("Its daemon or its host stopped")
-        self.archive.tidy_soon()
-        self.roaming.recover()
-        return adoptions
-
-    async def _await_client(self, kernel: Kernel, adopted: Awaitable[None]) -> None:
-        """A client takes its lease again only when it next polls, so its process stands in."""
-        await adopted
-        if kernel.client == 0 and not kernel.record.lasting:
-            return
-        if kernel.client:
-            ends = (adoption.wait_for_exit(kernel.client), kernel.stopped.wait())
-            _, waiting = await asyncio.wait(
-                map(asyncio.create_task, ends), return_when=asyncio.FIRST_COMPLETED
-            )
-            for each in waiting:
-                each.cancel()
-        if not kernel.on_exit:
-            await self.release(kernel)
 
     async def clear_up_after(self, kernel: Kernel) -> None:
         if kernel.exit_code and kernel.record.snapshot:
@@ -143,9 +93,10 @@ class Service:
 
     def show_to_caller(self, kernel: Kernel) -> None:
         """Make sure that the user's processes can connect to it."""
-        if self.user is not None and self.caller and kernel.record.owner != self.caller.uid:
-            kernel.record.owner = self.caller.uid
-            kernel.relay.sockets.give_to(self.caller.uid)
+        caller = self.allowance.caller
+        if self.user is not None and caller and kernel.record.owner != caller.uid:
+            kernel.record.owner = caller.uid
+            kernel.relay.sockets.give_to(caller.uid)
         kernel.relay.sockets.advertise()
 
     def announce(self, kernel: Kernel, action: str) -> None:
@@ -153,40 +104,6 @@ class Service:
             watcher(kernel=kernel.id, action=action, state=kernel.state)
         if self._host.oversight:
             self._host.oversight.happened(self.user, kernel.id, action)
-
-    async def admit(self, kernel: Kernel) -> None:
-        """Before a kernel gets a VM: it must still be allowed, and there must be room."""
-        if not self.paths.system:
-            return
-        config, profile = self._host.config(), kernel.record.blueprint.profile
-        access.profile_for(config, self._caller(config), profile.name)
-        budgets = [(self._host.budget(), self._host.kernels)]
-        if memory := self._quota(config).memory:
-            fix = "Interrupt or shut down one of your kernels."
-            own = capacity.Budget("your memory quota", memory, fix)
-            budgets.insert(0, (own, lambda: iter(self.kernels.values())))
-        tried: set[Kernel] = set()
-
-        def residents(kernels: Iterable[Kernel]) -> list[capacity.Resident[Kernel]]:
-            return [
-                capacity.Resident(
-                    each,
-                    each.record.blueprint.profile.memory,
-                    None if each in tried else each.idle_since,
-                )
-                for each in kernels
-                if each.resident
-            ]
-
-        # All budgets are looked at again after each wait, as others come and go meanwhile.
-        while victims := [
-            victim
-            for budget, kernels in budgets
-            if (victim := capacity.next_to_suspend(profile.memory, budget, residents(kernels())))
-        ]:
-            tried.add(victims[0])
-            with contextlib.suppress(SpaceKernelsError):
-                await victims[0].apply(Event.IDLE)
 
     async def start(
         self,
@@ -199,7 +116,7 @@ class Service:
         labels: dict[str, str],
     ) -> Kernel:
         config = self._host.config()
-        offered = access.profile_for(config, self._caller(config), profile_name)
+        offered = self.allowance.profile(config, profile_name)
         profile = access.narrowed(offered, limits, site_of(config.network))
         private = [*off_limits.private_folders(self.paths), *config.private_paths]
         share = await self.workspaces.plan(profile, launch, private)
@@ -225,7 +142,7 @@ class Service:
         async def new_vm() -> tuple[Sandbox, Template]:
             kernel.record.snapshot = None
             config, old = self._host.config(), kernel.record.blueprint
-            profile = access.profile_for(config, self._caller(config), old.profile.name)
+            profile = self.allowance.profile(config, old.profile.name)
             pool = await self._host.pool(config, profile, lambda text: None)
             profile = dataclasses.replace(
                 profile,
@@ -241,12 +158,7 @@ class Service:
     def _add(self, kernel_id: str, key: str, blueprint: Blueprint) -> Kernel:
         if self._host.closing:
             raise SpaceKernelsError("The daemon is stopping.", "Try again.")
-        most = self._quota(self._host.config()).kernels if self.user else None
-        if most is not None and len(self.kernels) >= most:
-            raise NotPermitted(
-                f"Your quota is {most} kernel(s), suspended ones included.",
-                "Shut one down. `space-kernels ps` lists them.",
-            )
+        self.allowance.require_another_kernel()
         # Where containers give all users one uid, the folder's name is what keeps them apart.
         folder = secrets.token_hex(12 if self.paths.system else 4)
         record = Record(kernel_id, key, folder, time.time(), blueprint)
@@ -277,52 +189,6 @@ class Service:
             kernel.caretaker.left_alone()
         else:
             await self.stop(kernel)
-
-    def _obstacle_to_allowing(self, kernel: Kernel, rule: Rule) -> NotPermitted | None:
-        config, blueprint = self._host.config(), kernel.record.blueprint
-        return access.obstacle_to_allowing(
-            rule,
-            config,
-            blueprint.profile.name,
-            blueprint.ceiling,
-            site_of(config.network),
-            shared=self.user is not None,
-        )
-
-    def standing_of(self, kernel: Kernel, remedy: str | None) -> dict[str, bool]:
-        """Whether a rule that would lift a refusal may be added, and whether it holds already."""
-        try:
-            rule = access.rule_from_caller(remedy or "")
-        except BadInput:
-            return {"allowable": False, "allowed_now": False}
-        site = site_of(self._host.config().network)
-        return {
-            "allowable": not self._obstacle_to_allowing(kernel, rule),
-            "allowed_now": access.within(rule, kernel.record.blueprint.profile.allow, site),
-        }
-
-    async def add_rule(self, kernel: Kernel, text: str, *, allow: bool) -> None:
-        rule, profile = access.rule_from_caller(text), kernel.record.blueprint.profile
-        if allow and (obstacle := self._obstacle_to_allowing(kernel, rule)):
-            raise obstacle
-        if len(profile.allow) + len(profile.deny) >= _MOST_RULES:
-            raise NotPermitted(f"A kernel has at most {_MOST_RULES} rules.", "Start a new one.")
-        await kernel.add_rule(rule, allow=allow)
-
-    def set_secret(self, name: str, value: bytes) -> None:
-        if len({name, *self.archive.secrets().names()}) > _MOST_SECRETS:
-            raise NotPermitted(f"You can store {_MOST_SECRETS} secrets.", "Remove one first.")
-        self.archive.set_secret(name, value)
-
-    async def require_snapshot_space(self) -> None:
-        """Old snapshots make way by themselves, but each kernel's newest does not."""
-        await self.archive.tidied()
-        quota = self.archive.quota()
-        if await asyncio.to_thread(lambda: self.archive.store().usage()) > quota:
-            raise NotPermitted(
-                f"Your snapshots fill your quota of {format_size(quota)}.",
-                "Shut down kernels that you no longer need, or ask your admin for more.",
-            )
 
     async def snapshots(self, kernel: str | None) -> list[Summary]:
         found = await asyncio.to_thread(self.archive.snapshots)
