@@ -229,7 +229,7 @@ def test_a_fork_is_a_copy_of_the_notebook_with_a_kernel_of_its_own(api, server, 
 def test_a_fork_whose_copy_fails_leaves_no_kernel(api, host, kernel):
     before = kernel_ids(host)
 
-    api("POST", f"{kernel}/fork", {"path": ".hidden.ipynb"}, 400)
+    api("POST", f"{kernel}/fork", {"path": ".hidden.ipynb"}, 404)
 
     assert kernel_ids(host) == before
 
@@ -244,7 +244,7 @@ def test_a_kernel_with_no_notebook_cannot_be_forked_into_one(api, server):
 @pytest.mark.vm
 def test_a_blocked_connection_is_listed_until_it_is_allowed(api, server, page, kernel):
     events = Events(server)
-    reaches = "subprocess.run(['curl', '-sf', 'https://allowed.test/']).returncode == 0"
+    reaches = "subprocess.run(['curl', '-sfo/dev/null', 'https://allowed.test/']).returncode == 0"
     assert not page.value(reaches, "import subprocess")
     events.wait_for(page.id, "blocked")
 
