@@ -15,6 +15,7 @@ import subprocess
 import sys
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from space_kernels import files
@@ -38,6 +39,18 @@ def _close_in_child() -> None:
 
 
 os.register_at_fork(after_in_child=_close_in_child)
+
+
+def _any_on_record(records: Path) -> bool:
+    if not records.exists():
+        return False
+    import sqlite3  # only here, so that a provisioner loads quickly
+
+    try:
+        with contextlib.closing(sqlite3.connect(records, timeout=0)) as db:
+            return bool(db.execute("SELECT 1 FROM kernels WHERE NOT ended").fetchone())
+    except sqlite3.Error:
+        return True
 
 
 class Unreachable(SpaceKernelsError):
@@ -140,8 +153,10 @@ class Client:
 
     def may_have_kernels(self) -> bool:
         """False when asking would only start a daemon to say that there are none."""
-        stored = (self.paths.state / "records.sqlite").exists() or any(self.paths.running.glob("*"))
-        return self.shared or stored or self.is_running()
+        if self.shared or any(self.paths.running.glob("*")) or self.is_running():
+            return True
+        has_other_hosts = (self.paths.state / "host-token").exists()
+        return has_other_hosts or _any_on_record(self.paths.state / "records.sqlite")
 
     def _connect(self) -> socket.socket | None:
         connection = socket.socket(socket.AF_UNIX)

@@ -123,6 +123,12 @@ class Kernel:
         user, names = self._home.user, body.uplink.names
         self._note.write(Note(self.record, user, vm, body.program, paused, self.client, names))
 
+    def may_be_allowed(self, rule: str | None) -> bool:
+        try:
+            return self._home.allowance.standing_of(self, rule)["allowable"]
+        except SpaceKernelsError:  # the config is broken
+            return False
+
     def announce(self, action: str) -> None:
         self._home.announce(self, action)
 

@@ -69,7 +69,8 @@ class Reactions:
     # From its VM and its network.
 
     def blocked(self, what: str, rule: str | None) -> None:
-        self._kernel.relay.notify(notices.blocked(what, rule, self._kernel.id))
+        remedy = rule if self._kernel.may_be_allowed(rule) else None
+        self._kernel.relay.notify(notices.blocked(what, remedy, self._kernel.id))
         self._kernel.announce("blocked")
 
     def messages_arrived(self) -> None:

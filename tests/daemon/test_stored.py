@@ -7,9 +7,11 @@ import msgspec
 import pytest
 
 from space_kernels import SpaceKernelsError
+from space_kernels.client import Client
 from space_kernels.daemon import stored
 from space_kernels.daemon.records import Records
 from space_kernels.images.library import read_manifest
+from space_kernels.paths import Paths
 
 FORMAT_1 = Path(__file__).with_name("format-1")
 
@@ -31,6 +33,13 @@ def test_a_snapshots_record_of_format_1_opens():
     assert moment.streams == [stored.StreamState(1, b"out", 2, 3, b"in")]
 
 
+def test_the_note_of_a_running_vm_of_format_1_opens():
+    note = stored.decode((FORMAT_1 / "note").read_bytes(), stored.Note)
+
+    assert (note.user, note.vm, note.paused, note.client) == ("user", "folder", True, 7)
+    assert (note.record.labels, note.record.owner) == ({"a": "b"}, 1000)
+
+
 def test_an_images_manifest_of_format_1_opens():
     data = b'{"format":1,"kernel":{"argv":["R"],"language":"R"},"sha256":{},"recipe":""}'
 
@@ -42,3 +51,16 @@ def test_a_later_format_is_refused_with_the_fix():
         stored.decode(msgspec.msgpack.encode((2, "anything")), stored.Record)
     with pytest.raises(SpaceKernelsError, match="Upgrade"):
         read_manifest(b'{"format": 2}', "It")
+
+
+def test_only_a_kernel_that_has_not_ended_is_worth_starting_a_daemon_for(tmp_path):
+    client, records = Client(Paths.under(tmp_path)), Records(tmp_path / "state/records.sqlite")
+    (tmp_path / "state").mkdir()
+    record = stored.decode((FORMAT_1 / "note").read_bytes(), stored.Note).record
+    answers = [client.may_have_kernels()]
+
+    for record.ended in (False, True):
+        records.put(record)
+        answers.append(client.may_have_kernels())
+
+    assert answers == [False, True, False]

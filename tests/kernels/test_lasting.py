@@ -80,6 +80,7 @@ def test_limits_bind_a_kernel_and_its_forks_for_good(host, start):
                 host.client.call("egress_rule", kernel=kernel, rule="b.wide.test", allow=True)
         host.client.call("stop", kernel=fork)
         assert notebook.attempt("open('new', 'w')").error == "OSError"
-        notebook.attempt("import socket; socket.gethostbyname('b.wide.test')")
+        told = notebook.attempt("import socket; socket.gethostbyname('b.wide.test')").stderr
+        assert "refused b.wide.test" in told and "egress allow" not in told
         (blocked, *_) = host.do("egress_decisions", notebook)
         assert (blocked["rule"], blocked["allowable"]) == ("b.wide.test", False)
