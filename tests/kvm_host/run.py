@@ -81,6 +81,19 @@ def run_with_nudges(command):
         emulator.kill()
 
 
+def without_idle_files(arguments):
+    """Importing every test there would take minutes, and some need packages that it lacks."""
+    if arguments[:2] != ["-m", "pytest"]:
+        return arguments
+    listing = [sys.executable, *arguments, "--collect-only", "--verbosity=-2"]
+    listed = subprocess.run(listing, cwd=REPOSITORY, capture_output=True, text=True, check=False)
+    if listed.returncode:
+        sys.exit(listed.stdout + listed.stderr)
+    wanted = {line.rpartition(":")[0] for line in listed.stdout.splitlines()}
+    every = (str(path.relative_to(REPOSITORY)) for path in REPOSITORY.glob("tests/**/test_*.py"))
+    return [*arguments, *(f"--ignore={path}" for path in every if path not in wanted)]
+
+
 def run_in_test_host(arguments):
     system = parts.system()
     with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
@@ -115,7 +128,7 @@ def run_in_test_host(arguments):
 
 def main(arguments):
     if host.kvm_obstacle():
-        return run_in_test_host(arguments)
+        return run_in_test_host(without_idle_files(arguments))
     fetched = CACHE / "release/firecracker"
     if not programs.find("firecracker") and not fetched.with_name("jailer").exists():
         release.fetch(fetched.parent).rename(fetched)
