@@ -1,7 +1,9 @@
 """The chart, before a real kube-apiserver. There is no kubelet, so no pod is run here."""
 
+import os
 import secrets
 import tomllib
+from unittest import mock
 
 import pytest
 import requests
@@ -142,7 +144,8 @@ def test_a_users_pod_is_accepted_and_lands_beside_the_daemons_socket(cluster):
     volumes, mounts = user["storage"]["extraVolumes"], user["storage"]["extraVolumeMounts"]
     container = {"name": "notebook", "image": "any", "args": user["cmd"], "volumeMounts": mounts}
     spec = {"nodeSelector": user["nodeSelector"], "volumes": volumes, "containers": [container]}
-    socket = Paths.for_system().public_socket
+    with mock.patch.dict(os.environ, SPACE_KERNELS_HOME=""):
+        socket = Paths.for_system().public_socket
 
     answer = cluster.judge(
         {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "user"}, "spec": spec}

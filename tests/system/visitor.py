@@ -5,6 +5,7 @@
 It evaluates each line of its input, and prints the value as a line of JSON.
 """
 
+import gc
 import json
 import os
 import sys
@@ -17,9 +18,9 @@ from tests.support.notebook import Notebook
 
 
 def serve():
-
     kernelspecs.install(Client().call("kernelspecs"))
     names = {"Client": Client, "Notebook": Notebook, "Path": Path, "os": os}
+    gc.disable()  # collecting a client that was never closed can hang in ZMQ
     for line in sys.stdin:
         print(json.dumps(eval(json.loads(line), names), default=str), flush=True)
 
