@@ -11,7 +11,7 @@ ON_FIRECRACKER = $(WITH_KVM) -m pytest -q --durations 10 --slow $(SLOW) --lane f
 TOOLS := $(addprefix $(BIN)/,vault weed helm kube-apiserver etcd configurable-http-proxy)
 SLOW := skip
 
-.PHONY: run lab quick test test-all bench lint packages test-packages test-images
+.PHONY: run lab quick test test-all bench lint bytecode packages test-packages test-images
 
 run: .venv/product
 	$(BIN)/space-kernels setup
@@ -21,10 +21,10 @@ lab: .venv/lab
 	$(BIN)/space-kernels setup
 	$(BIN)/jupyter lab examples/tour.ipynb
 
-quick: lint $(TOOLS)
+quick: lint bytecode $(TOOLS)
 	$(PYTEST)
 
-test: lint test-images
+test: lint bytecode test-images
 	scripts/in-parallel \
 		'$(MAKE) test-packages $(TOOLS) && scripts/build-lab --check && $(PYTEST) && $(PYTEST) --lane qemu' \
 		'$(ON_FIRECRACKER)'
@@ -32,7 +32,7 @@ test: lint test-images
 test-all:
 	$(MAKE) test SLOW=also
 
-bench: test-images
+bench: bytecode test-images
 	rm -f .cache/results/bench-*
 	$(AS_ROOT) $(BIN)/python -m tests.bench --lane process
 	$(AS_ROOT) $(BIN)/python -m tests.bench --lane qemu
@@ -43,6 +43,10 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile all of it again.
+bytecode: .venv/dev
+	$(BIN)/python -m compileall -q space_kernels tests
 
 test-images: .venv/dev
 	scripts/in-parallel '$(BIN)/python -m tests.support.cache' '$(BIN)/python -m tests.kvm_host.parts'
@@ -69,4 +73,6 @@ $(TOOLS): | .venv/product
 
 .venv/dev: .venv/product
 	$(BIN)/pip install --quiet --group dev
+	@# jsonschema can do without it, and it adds 2 s to each process that reads a notebook.
+	$(BIN)/pip uninstall --quiet --yes rfc3987-syntax
 	@touch $@

@@ -31,6 +31,8 @@ export PATH=/work/bin:{path} NO_COLOR=1 HOME=/root LANG=C.UTF-8 PYTHONPATH=/work
 # Emulated vector instructions are far slower than OpenSSL's plain code.
 export OPENSSL_ia32cap='~0x1000020000000000:0' SPACE_TEST_HOST=emulated
 export SPACE_IMAGE_PACKAGES=/work/packages
+# jsonschema can do without it, and it would add most of a minute to each import.
+rm -rf /opt/space/python/lib/python3*/site-packages/rfc3987_syntax
 cd /work/repo
 python -u {arguments} < /dev/null
 """
