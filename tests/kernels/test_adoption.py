@@ -79,3 +79,22 @@ def test_an_adopted_kernel_keeps_its_pause_its_rules_and_its_labels(host, start)
         assert frontend.value("x + 1") == 42
         denied = frontend.attempt("import socket; socket.gethostbyname('blocked.test')")
         assert "denied by blocked.test" in denied.stderr
+
+
+@pytest.mark.vm
+@pytest.mark.slow("firecracker")
+def test_the_clients_next_call_starts_the_daemon_that_adopts_its_kernel(host, start):
+    notebook = start("small")
+    notebook.run("x = 41")
+    vm = host.describe(notebook.id)["pid"]
+    host.daemon.kill()
+    host.daemon.wait()
+
+    try:
+        assert notebook.manager.is_alive()
+        notebook.wait_for("iopub_welcome")
+        assert (notebook.value("x + 1"), host.describe(notebook.id)["pid"]) == (42, vm)
+        notebook.manager.shutdown_kernel(now=True)
+    finally:  # the other tests need the daemon that has calls for faults
+        host.stop_daemon()
+        host.start_daemon()
