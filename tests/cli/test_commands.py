@@ -13,6 +13,7 @@ from tests.support.cli import refusal, write_notebook
 from tests.support.notebook import Frontend
 
 
+@pytest.mark.slow("firecracker")
 def test_run_uses_a_vm_whatever_the_notebook_names_and_saves_even_a_failure(host, tmp_path):
     cells = "import os; print(os.environ['MODE'], '\\x1b]0;title')", "1 / 0", "print('never')"
     path = write_notebook(tmp_path / "a b.ipynb", *cells, kernel="python3")
@@ -27,6 +28,7 @@ def test_run_uses_a_vm_whatever_the_notebook_names_and_saves_even_a_failure(host
     assert host.leftovers() == []
 
 
+@pytest.mark.slow("firecracker")
 def test_ps_connect_and_stop(host, notebook):
     notebook.run("x = 41")
 
@@ -42,6 +44,7 @@ def test_ps_connect_and_stop(host, notebook):
 
 
 @pytest.mark.vm
+@pytest.mark.slow("firecracker")
 def test_setup_then_doctor_agree_that_the_host_works(host):
     done = host.cli("setup")
 

@@ -104,6 +104,7 @@ def test_the_guest_has_the_profiles_shape_and_the_lanes_vmm(host, start):
 
 
 @pytest.mark.vm
+@pytest.mark.slow("firecracker")
 def test_the_default_image_has_its_tools_and_fresh_bytecode(notebook):
     script = "git --version && curl --version && test -s /etc/ssl/certs/ca-certificates.crt"
     assert notebook.value(f"os.system({script!r} + ' >/dev/null')", "import os") == 0

@@ -5,6 +5,8 @@ import pytest
 
 from tests.support.notebook import PATIENCE
 
+pytestmark = pytest.mark.slow("firecracker")
+
 
 @pytest.fixture(scope="module", autouse=True)
 def patient(host, tmp_path_factory):

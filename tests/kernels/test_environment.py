@@ -45,6 +45,7 @@ def test_a_slider_moves(guest):
     assert guest.value("slider.value") == 7
 
 
+@pytest.mark.slow("firecracker")
 def test_tqdm(guest):
     assert "3/3" in guest.run("from tqdm import tqdm\nfor _ in tqdm(range(3)): pass").stderr
 
@@ -75,6 +76,7 @@ def test_multiprocessing_and_joblib(guest):
     assert guest.value(f"(forked, {parallel})", setup) == ([1, 2], [0, 1, 2])
 
 
+@pytest.mark.slow("firecracker")
 def test_a_subshell_answers_while_the_main_one_is_busy(guest):
     subshell = guest.control("create_subshell_request", {})["subshell_id"]
     guest.run("import threading; released = threading.Event()")
@@ -89,6 +91,7 @@ def test_a_subshell_answers_while_the_main_one_is_busy(guest):
     assert guest.finish(waiting).error is None
 
 
+@pytest.mark.slow("firecracker")
 def test_a_large_output_arrives_whole(guest):
     assert len(guest.run("print('x' * 10_000_000)").stdout) == 10_000_001
 

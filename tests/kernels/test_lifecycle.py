@@ -28,6 +28,7 @@ def test_an_interrupt_stops_the_cell_and_keeps_variables(notebook):
 
 
 @pytest.mark.parametrize("now", [False, True])
+@pytest.mark.slow("firecracker")
 def test_a_restart_gives_a_new_python_and_keeps_the_disk_addresses_and_key(start, now):
     notebook = start("small")
     info = notebook.manager.get_connection_info()
@@ -72,6 +73,7 @@ def test_a_shutdown_leaves_nothing(host, notebook, now):
     assert host.leftovers() == []
 
 
+@pytest.mark.slow("firecracker")
 def test_a_failed_launch_says_why_and_leaves_nothing(host, start):
     broken = SMALL.replace("preload = []", 'preload = ["no_such_module"]')
     with (
@@ -97,6 +99,7 @@ os._exit(0)
 """
 
 
+@pytest.mark.slow("firecracker")
 def test_a_client_killed_with_sigkill_leaves_nothing_even_if_its_fork_lives(host, tmp_path):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(
@@ -111,6 +114,7 @@ def test_a_client_killed_with_sigkill_leaves_nothing_even_if_its_fork_lives(host
         assert host.leftovers() == []
 
 
+@pytest.mark.slow("firecracker")
 def test_async_managers_start_kernels_side_by_side(host, tmp_path):
     async def use(number):
         manager = AsyncKernelManager(kernel_name="space-python")

@@ -44,6 +44,7 @@ def errno_of(notebook, statement):
 
 
 @pytest.mark.parametrize("name", programs.PROGRAMS)
+@pytest.mark.slow("firecracker")
 def test_ordinary_programs_work(guest, name):
     assert guest.attempt(f"programs.PROGRAMS[{name!r}]()").reply["content"].get("traceback") is None
 
@@ -83,6 +84,7 @@ def test_autoreload_sees_an_edit(guest):
     assert guest.value("utils.answer()", "%autoreload 0") == 22
 
 
+@pytest.mark.slow("firecracker")
 def test_appends_take_effect_once_while_the_link_is_cut(host, guest):
     code = (
         "with open('log', 'ab', buffering=0) as log:\n"
