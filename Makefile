@@ -24,9 +24,10 @@ lab: .venv/lab
 quick: lint bytecode $(TOOLS)
 	$(PYTEST)
 
-test: lint bytecode test-images
+test: bytecode test-images test-packages $(TOOLS)
 	scripts/in-parallel \
-		'$(MAKE) test-packages $(TOOLS) && scripts/build-lab --check && $(PYTEST) && $(PYTEST) --lane qemu' \
+		'$(PYTEST) --lane qemu' \
+		'$(MAKE) lint && scripts/build-lab --check && $(PYTEST)' \
 		'$(ON_FIRECRACKER)'
 
 test-all:

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.notebook import PATIENCE
 
-pytestmark = pytest.mark.slow("firecracker")
+pytestmark = pytest.mark.slow("qemu", "firecracker")
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -68,7 +68,7 @@ def test_an_interrupt_ends_a_shell_command(guest):
     assert "^C" in guest.finish(request).stdout
 
 
-@pytest.mark.slow("firecracker")
+@pytest.mark.slow("qemu", "firecracker")
 def test_multiprocessing_and_joblib(guest):
     setup = "import multiprocessing, joblib\nforked = multiprocessing.Pool(2).map(abs, [-1, -2])"
 
@@ -111,7 +111,7 @@ def test_a_cell_that_takes_every_cpu_can_be_interrupted(guest):
     assert guest.value("{hog.wait() for hog in hogs}") == {-2}
 
 
-@pytest.mark.slow("firecracker")
+@pytest.mark.slow("qemu", "firecracker")
 def test_the_debugger_stops_at_a_breakpoint_in_a_workspace_file(start, tmp_path):
     (tmp_path / "lib.py").write_text("def double(x):\n    return 2 * x\n")
     notebook = start("small")

@@ -73,7 +73,7 @@ def test_a_shutdown_leaves_nothing(host, notebook, now):
     assert host.leftovers() == []
 
 
-@pytest.mark.slow("firecracker")
+@pytest.mark.slow("qemu", "firecracker")
 def test_a_failed_launch_says_why_and_leaves_nothing(host, start):
     broken = SMALL.replace("preload = []", 'preload = ["no_such_module"]')
     with (
@@ -114,7 +114,7 @@ def test_a_client_killed_with_sigkill_leaves_nothing_even_if_its_fork_lives(host
         assert host.leftovers() == []
 
 
-@pytest.mark.slow("firecracker")
+@pytest.mark.slow("qemu", "firecracker")
 def test_async_managers_start_kernels_side_by_side(host, tmp_path):
     async def use(number):
         manager = AsyncKernelManager(kernel_name="space-python")

@@ -48,7 +48,7 @@ def test_binary_buffers_cross_both_ways(notebook):
     assert [bytes(each) for each in message["buffers"]] == buffers[::-1]
 
 
-@pytest.mark.slow("firecracker")
+@pytest.mark.slow("qemu", "firecracker")
 def test_nothing_is_lost_doubled_or_reordered_when_the_link_is_cut(host, notebook):
     payload = random.Random(2).randbytes(1_000_000).hex()
     digest = hashlib.sha256(payload.encode()).hexdigest()

@@ -81,7 +81,7 @@ def test_an_incompatible_host_keeps_the_snapshot_and_exports_the_guests_files(
     host.do("stop", notebook)
 
 
-@pytest.mark.slow("firecracker")
+@pytest.mark.slow("qemu", "firecracker")
 def test_a_daemon_killed_at_each_step_of_a_snapshot_or_clean_up_loses_no_listed_snapshot(
     host, start
 ):

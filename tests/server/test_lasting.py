@@ -69,6 +69,7 @@ def test_variables_and_sessions_outlast_a_server_that_is_killed(server):
     assert "Traceback" not in server.log
 
 
+@pytest.mark.slow("qemu", "firecracker")
 def test_restart_and_shut_down_mean_what_they_say_after_a_server_restart(server, host):
     server.open("a.ipynb", SMALL).run("x = 41")
     server.restart()

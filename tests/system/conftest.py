@@ -3,7 +3,7 @@ import pytest
 from tests.support.system import running_system
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def system(request):
     with running_system(request.config.getoption("lane")) as system:
         yield system
