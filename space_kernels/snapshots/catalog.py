@@ -57,7 +57,7 @@ class Catalog:
         try:
             plain = sealer.open(name, sealed, MANIFEST_LIMIT)
             manifest = msgspec.msgpack.decode(plain, type=Manifest)
-        except (BrokenSeal, msgspec.DecodeError):
+        except (BrokenSeal, msgspec.DecodeError, UnicodeError, RecursionError):
             self._summaries.pop(id, None)
             raise DamagedManifest(
                 f"The manifest {self._objects.path / name} is damaged.",

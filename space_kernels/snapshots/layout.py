@@ -6,7 +6,7 @@ folded into its parent's list when it is saved, so no snapshot depends on anothe
 
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -36,6 +36,10 @@ class Piece(msgspec.Struct, frozen=True, array_like=True):
     pages: int
     packed_runs: bytes
 
+    def __post_init__(self) -> None:
+        if len(self.packed_runs) % _RUN.size:
+            raise ValueError("a run is cut short")
+
     def runs(self) -> Iterator[tuple[int, int, int]]:
         """Yields the first page in the file, the first page in the chunk, and a page count."""
         return _RUN.iter_unpack(self.packed_runs)
@@ -50,7 +54,7 @@ class Piece(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Layout(msgspec.Struct, frozen=True):
-    size: int
+    size: Annotated[int, msgspec.Meta(ge=0, le=PAGE << 32)]  # a run's page number has 32 bits
     pieces: list[Piece]
 
 

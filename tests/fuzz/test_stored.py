@@ -188,23 +188,41 @@ def test_any_stored_record_is_read_or_refused(moment, record):
             assert isinstance(stored.decode(data, kind), kind)
 
 
+def uses_of_a_spoilt_manifest(home, spoil):
+    """Only a holder of the key could seal such a manifest, so anything else is refused sooner."""
+    rig = Rig(home)
+    name = snapshot_name((saved := rig.whole(noise(9000), meta=b"meta")).id)
+    sealer, file = rig.store.sealer(), rig.folder / name
+    file.write_bytes(sealer.seal(name, spoil(sealer.open(name, file.read_bytes(), 2**20))))
+    return (
+        lambda: rig.store.meta(saved.id),
+        lambda: rig.store.restore(saved.id, "memory", home / "restored"),
+        rig.store.collect,
+    )
+
+
 @fuzzed(st.data())
 def test_any_snapshot_manifest_restores_its_file_or_is_refused(data):
-    """Only a holder of the key could seal such a manifest, so anything else is refused sooner."""
     with tempfile.TemporaryDirectory() as home:
-        rig = Rig(Path(home))
-        name = snapshot_name((saved := rig.whole(noise(9000), meta=b"meta")).id)
-        sealer, file = rig.store._unlock(), rig.folder / name
-        manifest = sealer.open(name, file.read_bytes(), 2**20)
-        file.write_bytes(sealer.seal(name, data.draw(spoilt_pack(manifest))))
-
-        for use in (
-            lambda: rig.store.meta(saved.id),
-            lambda: rig.store.restore(saved.id, "memory", Path(home, "restored")),
-            rig.store.collect,
-        ):
+        for use in uses_of_a_spoilt_manifest(Path(home), lambda it: data.draw(spoilt_pack(it))):
             with REFUSED:
                 use()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"size": -1}, {"size": 2**63 - 1}, {"pieces": [[bytes(16), 1, b"cut"]]}],
+    ids=["negative size", "huge size", "cut run"],
+)
+def test_a_manifest_with_an_impossible_layout_is_called_damaged(tmp_path, change):
+    def spoil(manifest):
+        document = msgspec.msgpack.decode(manifest)
+        document["files"]["memory"] |= change
+        return msgspec.msgpack.encode(document)
+
+    for use in uses_of_a_spoilt_manifest(tmp_path, spoil):
+        with pytest.raises(SpaceKernelsError, match=r"manifest .* is damaged"):
+            use()
 
 
 JOURNAL = b'["a",3,["Yw=="],"eyJtc2dfaWQiOiJhIn0="]\n"b"\n'

@@ -72,7 +72,7 @@ class Host:
 
     def cached_data(self):
         """Templates outlive the run. Two daemons that run at once must not share them."""
-        return CACHE / (self.lane + os.environ.get("SPACE_TEST_PART", ""))
+        return CACHE / self.lane
 
     @property
     def env(self):
