@@ -263,7 +263,10 @@ class Call(Exchange):
         snapshot: str | None = None,
         count: Annotated[int, Meta(ge=1, le=64)] = 1,
     ) -> list[str]:
-        return await self._service.fork(kernel, snapshot, count)
+        forks = await self._service.fork(kernel, snapshot, count)
+        if self._hung_up.is_set():  # they are lasting, and nobody would learn their ids
+            await asyncio.gather(*map(self._call_release, forks))
+        return forks
 
     async def _call_export_disk(self, snapshot: str) -> int:
         """Gives the disk's size. Its data comes first, for the caller to write with its rights."""

@@ -1,6 +1,7 @@
 """Who ends a kernel, what it may do, and its snapshots, through the Python interface."""
 
 import asyncio
+import contextlib
 import subprocess
 import sys
 
@@ -121,6 +122,22 @@ def test_a_fork_that_is_cancelled_leaves_no_kernel(host, begin):
     asyncio.run(main())
 
     assert ids(host) == before and parent.snapshots()
+
+
+@pytest.mark.vm
+@not_on_firecracker
+def test_a_fork_whose_caller_has_gone_is_ended(host, begin):
+    parent = begin("small")
+    before = ids(host)
+    with contextlib.closing(host.client.open("watch")) as news:
+        news.result()
+        with contextlib.closing(host.client.open("fork", kernel=parent.id)):
+            while news.line()["action"] != "checkpointed":
+                pass
+        while news.line()["action"] != "stopped":
+            pass
+
+    assert ids(host) == before
 
 
 @pytest.mark.vm
