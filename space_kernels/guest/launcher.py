@@ -14,6 +14,7 @@ import contextlib
 import gc
 import importlib
 import importlib.util
+import io
 import json
 import os
 import random
@@ -29,9 +30,21 @@ def preload(app: Any, modules: list[str], optional: bool) -> None:
         if optional and not importlib.util.find_spec(name):
             continue
         importlib.import_module(name)
-        if name == "matplotlib":  # most of the cost is in these two
+        if name == "matplotlib":
             importlib.import_module("matplotlib.pyplot")
-            importlib.import_module("matplotlib.backends.backend_agg")
+    if "matplotlib.pyplot" in sys.modules:
+        with contextlib.suppress(Exception):  # it only saves time, and any version may be there
+            _draw_unseen()
+
+
+def _draw_unseen() -> None:
+    """Load the fonts and modules of a first plot. The choice of a backend stays the user's."""
+    figure = importlib.import_module("matplotlib.figure").Figure()
+    importlib.import_module("matplotlib.backends.backend_agg").FigureCanvasAgg(figure)
+    figure.subplots().plot([0, 1])
+    figure.savefig(io.BytesIO(), format="png", bbox_inches="tight")
+    if "pandas" in sys.modules:
+        importlib.import_module("pandas.plotting._matplotlib")
 
 
 def settle(app: Any) -> None:
