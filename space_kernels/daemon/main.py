@@ -115,12 +115,15 @@ def run_daemon(
             paths.api_socket.parent.rmdir()
 
 
-def _close_stdout() -> None:
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # the client waits for this
+def _take_stdout() -> Callable[[], None]:
+    """Returns what closes it. The client waits for that, so no child may inherit it."""
+    awaited = os.dup(sys.stdout.fileno())
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    return lambda: os.close(awaited)
 
 
 if __name__ == "__main__" and os.fork() == 0:  # the client is left no child to reap
     try:
-        run_daemon(Paths.from_environment(), on_demand=True, ready=_close_stdout)
+        run_daemon(Paths.from_environment(), on_demand=True, ready=_take_stdout())
     except SpaceKernelsError as error:
         sys.exit(str(error))

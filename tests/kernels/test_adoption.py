@@ -92,6 +92,7 @@ def test_the_clients_next_call_starts_the_daemon_that_adopts_its_kernel(host, st
 
     try:
         assert notebook.manager.is_alive()
+        assert "It was not listening" not in host.paths.log.read_text()
         notebook.wait_for("iopub_welcome")
         assert (notebook.value("x + 1"), host.describe(notebook.id)["pid"]) == (42, vm)
         notebook.manager.shutdown_kernel(now=True)
