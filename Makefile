@@ -11,7 +11,7 @@ ON_FIRECRACKER = $(WITH_KVM) -m pytest -q --durations 10 --slow $(SLOW) --lane f
 TOOLS := $(addprefix $(BIN)/,vault weed helm kube-apiserver etcd configurable-http-proxy)
 SLOW := skip
 
-.PHONY: run lab quick test test-all bench lint bytecode packages test-packages test-images
+.PHONY: run lab quick test test-all bench lint check-bundle bytecode packages test-packages test-images
 
 run: .venv/product
 	$(BIN)/space-kernels setup
@@ -24,11 +24,9 @@ lab: .venv/lab
 quick: lint bytecode $(TOOLS)
 	$(PYTEST)
 
-test: bytecode test-images test-packages $(TOOLS)
-	scripts/in-parallel \
-		'$(PYTEST) --lane qemu' \
-		'$(MAKE) lint && scripts/build-lab --check && $(PYTEST)' \
-		'$(ON_FIRECRACKER)'
+test:
+	$(MAKE) --jobs --output-sync test-images test-packages bytecode $(TOOLS) lint check-bundle
+	scripts/in-parallel '$(PYTEST) --lane qemu' '$(PYTEST)' '$(ON_FIRECRACKER)'
 
 test-all:
 	$(MAKE) test SLOW=also
@@ -45,11 +43,14 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+check-bundle: test-packages .venv/dev
+	scripts/build-lab --check
+
 # Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile all of it again.
 bytecode: .venv/dev
 	$(BIN)/python -m compileall -q space_kernels tests
 
-test-images: .venv/dev
+test-images: .venv/product
 	scripts/in-parallel '$(BIN)/python -m tests.support.cache' '$(BIN)/python -m tests.kvm_host.parts'
 
 packages:
@@ -66,7 +67,7 @@ test-packages: | packages
 	@touch $@
 
 $(TOOLS): | .venv/product
-	scripts/install-tool $@
+	flock .venv scripts/install-tool $@
 
 .venv/lab: .venv/product lab/bundle/package.json
 	$(BIN)/pip install --quiet --editable '.[lab]'

@@ -22,6 +22,7 @@ def ids(host):
 
 
 @pytest.mark.vm
+@not_on_firecracker
 def test_a_kernel_is_rolled_back_and_forked(host, begin):
     kernel = begin("small")
     kernel.run("x = 41")

@@ -31,6 +31,7 @@ c.LabApp.extension_manager = "readonly"
 """
 SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    "docmanager-extension/plugin": {"autosave": False, "renameUntitledFileOnSave": False},
     "notebook-extension/tracker": {"windowingMode": "none"},
 }
 

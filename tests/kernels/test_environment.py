@@ -65,7 +65,8 @@ def test_an_interrupt_ends_a_shell_command(guest):
 
     guest.manager.interrupt_kernel()
 
-    assert "^C" in guest.finish(request).stdout
+    assert guest.finish(request).error is None
+    assert guest.value("_exit_code") != 0
 
 
 @pytest.mark.slow("qemu", "firecracker")

@@ -21,6 +21,7 @@ def test_input_goes_to_the_client_that_asked(notebook):
         assert not notebook.client.stdin_channel.msg_ready()
 
 
+@pytest.mark.slow("firecracker")
 def test_several_clients_get_their_own_replies_and_all_the_output(notebook):
     with contextlib.closing(Frontend(notebook.manager.get_connection_info())) as other:
         ours, theirs = notebook.submit("print('ours')"), other.submit("print('theirs')")

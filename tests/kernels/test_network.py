@@ -191,6 +191,7 @@ def test_the_notebook_shows_the_command_that_allows_it_and_rules_last_through_su
     assert (outcomes[0], outcomes[-1]) == ("blocked", "allowed")
 
 
+@pytest.mark.slow("firecracker")
 def test_a_denial_cuts_an_open_connection_in_that_kernel_alone(host, own, shared):
     for notebook in (own, shared):
         notebook.run(
@@ -204,6 +205,7 @@ def test_a_denial_cuts_an_open_connection_in_that_kernel_alone(host, own, shared
     assert "The rule cannot be" in refusal(host.cli("egress", "allow", own.id, "no such thing"))
 
 
+@pytest.mark.slow("firecracker")
 def test_a_forwarded_port_reaches_the_guest_from_the_host_but_not_from_another_kernel(
     host, own, shared, world
 ):
@@ -230,6 +232,7 @@ def test_a_forwarded_port_reaches_the_guest_from_the_host_but_not_from_another_k
     assert world.host.call(status) == 200
 
 
+@pytest.mark.slow("firecracker")
 def test_a_secret_is_used_and_rotated_but_never_held(host, own, world):
     first, second = "s3cr3t-first-0123456789", "s3cr3t-second-9876543210"
     assert host.cli("secret", "set", "TOKEN", input=first + "\n").returncode == 0

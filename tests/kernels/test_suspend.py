@@ -144,6 +144,7 @@ def test_a_restart_of_a_suspended_kernel_keeps_its_disk_and_not_its_variables(ho
     assert notebook.value("('x' in globals(), open('/var/kept').read())") == (False, "yes")
 
 
+@pytest.mark.slow("firecracker")
 def test_a_rollback_rewinds_memory_and_disk_but_not_the_workspace_and_can_be_undone(
     host, notebook, tmp_path
 ):

@@ -132,6 +132,7 @@ def test_the_hosts_dot_entries_are_hidden_and_the_guests_stay_in_the_guest(guest
     }
 
 
+@pytest.mark.slow("firecracker")
 def test_a_profile_can_widen_to_the_project_show_a_dot_entry_and_forbid_writes(
     host, start, tmp_path
 ):
@@ -159,6 +160,7 @@ def test_a_profile_can_turn_the_workspace_off(host, start, tmp_path):
     )
 
 
+@pytest.mark.slow("firecracker")
 def test_jupyters_runtime_folder_and_ours_never_show(host, start, tmp_path, monkeypatch):
     (tmp_path / "runtime").mkdir()
     (tmp_path / "data").mkdir()

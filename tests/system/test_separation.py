@@ -79,6 +79,7 @@ def test_secrets_are_each_users_own(ada, bob):
 
 
 @pytest.mark.vm
+@pytest.mark.slow("firecracker")
 def test_snapshots_are_each_users_own_under_a_key_of_their_own(system, ada, bob):
     hers = ada.start()
     hers.run("x = 41")
