@@ -13,8 +13,9 @@ from space_kernels.vmm.base import MEMORY
 from space_kernels.vmm.threads import run_to_its_end
 from space_kernels.vmm.working_set import WorkingSet
 
-# A restore would compete with the first cell of the kernel that emptied the place.
-_REFILL_DELAY = 0.5
+# A restore would compete with the first cell of the kernel that emptied the place. Where making
+# a clone is slow, so is that cell, and the refill waits as long as the last clone took.
+_LEAST_REFILL_DELAY = 0.5
 _COLD_SECONDS = 30  # after which a clone may have lost pages
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,8 @@ class Pool:
         self.template, self.size = template, size
         self.ready: deque[Sandbox] = deque()
         self._refill: asyncio.Task[None] | None = None
+        self._awaited = asyncio.Event()  # ends the refill's delay
+        self._clone_seconds = 0.0
         self._closed = False
         self._working_set: WorkingSet | None = None
         self._last_taken = time.monotonic()
@@ -58,36 +61,45 @@ class Pool:
                 if not (sandbox.failure or sandbox.exit):
                     return sandbox
                 await sandbox.destroy()
-            return await fresh_clone(self.template)
+            return await self._clone(rehearse=False)
         finally:
-            # Where a restore is slow, so is the first cell.
-            self._start_refill(max(_REFILL_DELAY, time.monotonic() - began))
+            self._start_refill()
+
+    async def _clone(self, *, rehearse: bool) -> Sandbox:
+        began = time.monotonic()
+        sandbox = await fresh_clone(self.template, rehearse=rehearse)
+        self._clone_seconds = time.monotonic() - began
+        return sandbox
 
     async def fill(self) -> None:
-        if refill := self._start_refill(0):
+        if refill := self._start_refill():
+            self._awaited.set()
             await asyncio.wait([refill])
             if not refill.cancelled():
                 refill.result()
 
-    def _start_refill(self, delay: float) -> asyncio.Task[None] | None:
+    def _start_refill(self) -> asyncio.Task[None] | None:
         if not self._closed and (not self._refill or self._refill.done()):
-            self._refill = asyncio.create_task(self._add_clones(delay))
+            self._awaited.clear()
+            self._refill = asyncio.create_task(self._add_clones())
             self._refill.add_done_callback(_log_failure)
         return self._refill
 
-    async def _add_clones(self, delay: float) -> None:
+    async def _add_clones(self) -> None:
         template = self.template
         networks = (
             template.networks if isinstance(template, VmTemplate) and template.network else None
         )
         if networks or len(self.ready) < self.size:
-            await asyncio.sleep(delay)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(max(_LEAST_REFILL_DELAY, self._clone_seconds)):
+                    await self._awaited.wait()
         while True:
             if networks:
                 await networks.make_spare()
             if len(self.ready) >= self.size:
                 return
-            self.ready.append(clone := await fresh_clone(self.template, rehearse=True))
+            self.ready.append(clone := await self._clone(rehearse=True))
             await self._keep_pages_of(clone.vm.process.pid)
 
     async def _keep_pages_of(self, pid: int) -> None:
