@@ -54,13 +54,18 @@ def sha256_of(path: Path) -> str:
 
 
 def write_atomically(path: Path, data: bytes, mode: int = 0o600, *, durable: bool = False) -> None:
-    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".", delete=False) as file:
-        file.write(data)
-        os.fchmod(file.fileno(), mode)
-        if durable:  # after a power cut it is whole or absent, and never empty
-            file.flush()
-            os.fsync(file.fileno())
-    os.replace(file.name, path)
+    fd, draft = tempfile.mkstemp(dir=path.parent, prefix=".")
+    try:
+        with open(fd, "wb") as file:
+            file.write(data)
+            os.fchmod(fd, mode)
+            if durable:  # after a power cut it is whole or absent, and never empty
+                file.flush()
+                os.fsync(fd)
+        os.replace(draft, path)
+    except BaseException:
+        Path(draft).unlink(missing_ok=True)
+        raise
 
 
 def publish_folder(draft: Path, target: Path) -> None:
