@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from space_kernels.link.jupyter import DELIMITER, Message, compose, error_content
 from space_kernels.link.streams import MessageTooLargeError, Stream
 from space_kernels.relay.doubts import PROBE_SESSION, Doubts, is_idle
-from space_kernels.relay.signing import signed, verified
+from space_kernels.relay.signing import new_salt, signed, verified
 from space_kernels.relay.sockets import LARGEST_FROM_CLIENT, ClientSockets
 from space_kernels.relay.unanswered import Unanswered, weight
 
@@ -70,7 +70,7 @@ class Relay:
         self._key, self._observer = key, observer
         self._loop = asyncio.get_running_loop()
         self._guest: Guest | None = None
-        self._session = session
+        self._session, self._salt = session, b""
         self._held: dict[Stream, deque[Message]] = {stream: deque() for stream in _REQUESTS}
         self._held_weight: Counter[Stream] = Counter()
         self._scheduled: asyncio.Handle | None = None
@@ -113,6 +113,9 @@ class Relay:
 
     def attach(self, guest: Guest) -> None:
         self._guest, self._session = guest, guest.session
+        # A rewound guest repeats what its snapshot had not yet sent, and Jupyter's clients raise
+        # an error on a signature that they have seen before.
+        self._salt = new_salt()
         for stream, probe in self._doubts.new_probes():
             guest.send(stream, probe)
         self.pump_soon()
@@ -315,6 +318,7 @@ class Relay:
         if message.header.get("session") != self._session:  # a clone of a kernel we cannot re-key
             message.header["session"] = self._session
             message.frames[0] = json.dumps(message.header).encode()
+        message.frames[2] += self._salt
         self._observer.kernel_said(message)
         if stream is Stream.IOPUB:
             self.sockets.publish(signed(self._key, message))

@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import os
 
 from space_kernels.link.jupyter import DELIMITER, Message
 
@@ -13,6 +14,11 @@ def signature(key: bytes, message: Message) -> bytes:
     for frame in message.frames[:4]:
         mac.update(frame)
     return mac.hexdigest().encode()
+
+
+def new_salt() -> bytes:
+    """Random whitespace: after JSON, it changes a signature and nothing else."""
+    return bytes(b" \t\n\r"[byte % 4] for byte in os.urandom(24))
 
 
 def signed(key: bytes, message: Message) -> list[bytes]:

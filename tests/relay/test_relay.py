@@ -6,8 +6,9 @@ import os
 
 import zmq
 import zmq.asyncio
+from jupyter_client.session import Session
 
-from space_kernels.link.jupyter import compose
+from space_kernels.link.jupyter import Message, compose
 from space_kernels.link.streams import Stream
 from space_kernels.relay import sockets, zmtp
 from space_kernels.relay.relay import Relay
@@ -57,6 +58,21 @@ def test_a_request_too_large_for_the_link_gets_an_error_reply():
 
         reply = await read(shell)
         assert (reply.type, reply.content["ename"]) == ("execute_reply", "MessageTooLarge")
+
+    play(scene)
+
+
+def test_a_stock_client_accepts_a_message_that_a_rewound_guest_repeats():
+    async def scene(rig):
+        reader, client = await rig.subscriber(), Session(key=KEY)
+        saved = compose("stream", {"text": "again"}, "clone").to_wire()
+        for _ in range(2):
+            rig.relay.detach()
+            rig.outgoing[Stream.IOPUB].append(Message.from_wire(saved))
+            rig.relay.attach(rig)
+
+            message = client.deserialize(client.feed_identities(await reader.recv_multipart())[1])
+            assert (message["content"], message["metadata"]) == ({"text": "again"}, {})
 
     play(scene)
 
