@@ -9,6 +9,7 @@ from collections import deque
 from space_kernels.daemon.sandbox import Sandbox
 from space_kernels.daemon.startup import Startup
 from space_kernels.daemon.templates import Template, VmTemplate
+from space_kernels.vmm import host
 from space_kernels.vmm.base import MEMORY
 from space_kernels.vmm.threads import run_to_its_end
 from space_kernels.vmm.working_set import WorkingSet
@@ -16,6 +17,7 @@ from space_kernels.vmm.working_set import WorkingSet
 # A restore would compete with the first cell of the kernel that emptied the place. Where making
 # a clone is slow, so is that cell, and the refill waits as long as the last clone took.
 _LEAST_REFILL_DELAY = 0.5
+_MOST_DELAYS = 4  # it waits again while less than half a CPU is free
 _COLD_SECONDS = 30  # after which a clone may have lost pages
 log = logging.getLogger(__name__)
 
@@ -85,15 +87,23 @@ class Pool:
             self._refill.add_done_callback(_log_failure)
         return self._refill
 
+    async def _give_way(self) -> None:
+        delay = max(_LEAST_REFILL_DELAY, self._clone_seconds)
+        for _ in range(_MOST_DELAYS):
+            before = host.idle_seconds()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(delay):
+                    await self._awaited.wait()
+            if self._awaited.is_set() or host.idle_seconds() - before > delay / 2:
+                return
+
     async def _add_clones(self) -> None:
         template = self.template
         networks = (
             template.networks if isinstance(template, VmTemplate) and template.network else None
         )
         if networks or len(self.ready) < self.size:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(max(_LEAST_REFILL_DELAY, self._clone_seconds)):
-                    await self._awaited.wait()
+            await self._give_way()
         while True:
             if networks:
                 await networks.make_spare()

@@ -52,6 +52,11 @@ def available_memory() -> int:
     return int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024
 
 
+def idle_seconds() -> float:
+    """How long the CPUs have idled since boot, in sum."""
+    return float(Path("/proc/uptime").read_text().split()[1])
+
+
 def require_memory(wanted: int, available: int, profile: str) -> None:
     if wanted > available:
         raise SpaceKernelsError(
