@@ -152,7 +152,7 @@ def write_wheel(folder, name, version):
     return path.name
 
 
-@pytest.mark.slow("firecracker")
+@pytest.mark.slow("qemu", "firecracker")
 def test_pip_installs_survive_a_restart_replace_preloaded_packages_and_stay_in_one_kernel(
     start, tmp_path
 ):
@@ -173,7 +173,7 @@ def test_pip_installs_survive_a_restart_replace_preloaded_packages_and_stay_in_o
     assert other.value("cycler.__version__", "import cycler") == old
 
 
-@pytest.mark.slow("firecracker")
+@pytest.mark.slow("qemu", "firecracker")
 def test_running_out_of_disk_or_memory_names_the_setting_and_leaves_a_kernel_that_restarts(start):
     notebook = start("small")
 

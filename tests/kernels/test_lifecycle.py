@@ -147,6 +147,7 @@ def test_a_start_takes_from_the_pool_which_then_refills(host, start):
 
 
 @pytest.mark.vm
+@pytest.mark.slow("firecracker")
 def test_a_pool_miss_restores_and_does_not_boot(start):
     boot = "open('/proc/1/stat').read().split()[21], psutil.Process().pid, id(get_ipython())"
 

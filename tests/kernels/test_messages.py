@@ -33,6 +33,7 @@ def test_several_clients_get_their_own_replies_and_all_the_output(notebook):
         other.wait_for_output("ours")
 
 
+@pytest.mark.slow("firecracker")
 def test_binary_buffers_cross_both_ways(notebook):
     notebook.run(
         "def echo(comm, message): comm.send({}, buffers=message['buffers'][::-1])\n"

@@ -134,7 +134,7 @@ def test_a_shutdown_wakes_nothing_and_leaves_only_named_snapshots_which_can_be_f
         assert fork.value("x + 1") == 42
 
 
-@pytest.mark.slow("firecracker")
+@pytest.mark.slow("qemu", "firecracker")
 def test_a_restart_of_a_suspended_kernel_keeps_its_disk_and_not_its_variables(host, notebook):
     notebook.run("x = 1; open('/var/kept', 'w').write('yes')")
     host.do("suspend", notebook)
@@ -169,6 +169,7 @@ def test_a_rollback_rewinds_memory_and_disk_but_not_the_workspace_and_can_be_und
     assert notebook.value(read) == (2, "2", "2")
 
 
+@pytest.mark.slow("firecracker")
 def test_forks_start_alike_and_then_part(host, notebook, tmp_path):
     notebook.run("import os, random; x = [41]; log = open('log', 'a', buffering=1)")
 
@@ -187,7 +188,7 @@ def test_forks_start_alike_and_then_part(host, notebook, tmp_path):
     assert (tmp_path / "log").read_text() == "one\n"
 
 
-@pytest.mark.slow("firecracker")
+@pytest.mark.slow("qemu", "firecracker")
 def test_each_fork_in_a_row_has_its_own_moment_whether_or_not_the_last_still_runs(host, start):
     notebook = start("small")
 

@@ -25,7 +25,7 @@ from tests.support.cache import CACHE, LIBRARY, REPOSITORY, RESULTS, link_images
 MEMORY = "8G"
 # check=off: QEMU would list each of the real processor's features that it cannot emulate.
 CPU = "EPYC,+svm,+npt,check=off"
-SECONDS, NUDGE_SECONDS = 4200, 0.25
+SECONDS, NUDGE_SECONDS = 6 * 3600, 0.25
 COMMAND = """
 export PATH=/work/bin:{path} NO_COLOR=1 HOME=/root LANG=C.UTF-8 PYTHONPATH=/work/repo:/work/site
 # Emulated vector instructions are far slower than OpenSSL's plain code.

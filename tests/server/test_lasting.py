@@ -101,6 +101,7 @@ def test_a_kernel_follows_its_notebook_and_its_folder_through_renames(server):
 
 
 @pytest.mark.vm
+@pytest.mark.slow("qemu", "firecracker")
 def test_files_are_written_to_the_renamed_folder_even_after_restarts(server, tmp_path):
     page = server.open("old/a.ipynb", SMALL)
 
@@ -245,6 +246,7 @@ def test_a_cell_runs_to_its_end_without_a_server_and_the_kernel_then_suspends(
 
 
 @pytest.mark.vm
+@pytest.mark.slow("qemu", "firecracker")
 def test_a_server_keeps_its_kernel_when_the_daemon_restarts_beside_another_server(serve, host):
     first, second = serve(), serve()
     page = first.open("a.ipynb", SMALL)
