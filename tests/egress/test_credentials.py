@@ -80,12 +80,17 @@ def test_a_secret_is_masked_even_if_this_request_did_not_use_it(kernel):
 
 
 def test_a_secret_is_masked_across_websocket_frames(kernel):
+    # Not the sync client, whose two threads use one TLS connection at once.
     script = """if True:
-        import os, websockets.sync.client as client
-        login = {"Authorization": "Bearer " + os.environ["TOKEN"]}
-        with client.connect("wss://allowed.test/socket", additional_headers=login) as socket:
-            socket.send("ends like a tok")
-            print(socket.recv(), socket.recv(), sep="|")
+        import asyncio, os
+        from websockets.asyncio.client import connect
+        async def main():
+            login = {"Authorization": "Bearer " + os.environ["TOKEN"]}
+            options = {"additional_headers": login, "open_timeout": None}
+            async with connect("wss://allowed.test/socket", **options) as socket:
+                await socket.send("ends like a tok")
+                print(await socket.recv(), await socket.recv(), sep="|")
+        asyncio.run(main())
     """
 
     assert kernel.run(sys.executable, "-c", script).stdout == f"ends like a tok|Bearer {STARS}\n"
