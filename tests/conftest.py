@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from space_kernels.text import file_tail
-from tests.support.host import Host, running_host
+from tests.support.host import ALL_SMALL, PROFILES, Host, running_host
 from tests.support.notebook import Notebook
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -43,7 +43,9 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session")
 def host(request):
-    with running_host(request.config.getoption("lane")) as host:
+    lane, slow = map(request.config.getoption, ("lane", "slow"))
+    profiles = ALL_SMALL if (lane, slow) == ("firecracker", "skip") else PROFILES
+    with running_host(lane, profiles) as host:
         yield host
         assert "Traceback" not in host.paths.log.read_text(), host.paths.log.read_text()
 

@@ -205,7 +205,7 @@ def test_a_start_that_is_wider_than_its_profile_or_malformed_is_refused(
 
 
 @pytest.mark.vm
-@not_on_firecracker
+@pytest.mark.slow("qemu", "firecracker")
 def test_limits_narrow_the_workspace_and_the_network_for_good(host, begin):
     fetch = "import urllib.request as u; u.urlopen('http://{}.test').status"
     with host.also(f'[profiles.wide]\n{SMALL}pool = 0\nallow = ["allowed.test", "twin.test"]\n'):

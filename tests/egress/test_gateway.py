@@ -49,12 +49,14 @@ def test_the_rule_in_a_notice_allows_what_was_blocked(start, world):
 def test_ordinary_clients_need_no_proxy_settings(start):
     kernel = start("allowed.test")
     script = """if True:
-        import httpx, requests, urllib.request, websockets.sync.client
+        import asyncio, httpx, requests, urllib.request, websockets.asyncio.client
         url = "https://allowed.test/"
         print(requests.get(url).text, httpx.get(url).text, urllib.request.urlopen(url).status)
-        with websockets.sync.client.connect("wss://allowed.test/socket") as socket:
-            socket.send("hi")
-            print(socket.recv())
+        async def main():
+            async with websockets.asyncio.client.connect("wss://allowed.test/socket") as socket:
+                await socket.send("hi")
+                print(await socket.recv())
+        asyncio.run(main())
     """
 
     assert kernel.run(sys.executable, "-c", script).stdout == "ok ok 200\nhi\n"

@@ -24,6 +24,7 @@ def test_clones_share_no_randomness_and_no_session(start):
 
 
 @pytest.mark.vm
+@pytest.mark.slow("firecracker")
 def test_preloaded_modules_are_imported_and_reseeded(start):
     first, second = start(), start()
 

@@ -26,6 +26,7 @@ def guest(host, tmp_path_factory):
         yield notebook
 
 
+@pytest.mark.slow("firecracker")
 def test_a_plot_shows_inline(guest):
     (shown,) = guest.run("import matplotlib.pyplot as plt; plt.plot([1, 3]);").of_type(
         "display_data"
@@ -34,6 +35,7 @@ def test_a_plot_shows_inline(guest):
     assert base64.b64decode(shown["content"]["data"]["image/png"]).startswith(b"\x89PNG")
 
 
+@pytest.mark.slow("firecracker")
 def test_a_slider_moves(guest):
     comm = guest.value("slider.model_id", "import ipywidgets; slider = ipywidgets.IntSlider()")
     update = {"method": "update", "state": {"value": 7}, "buffer_paths": []}

@@ -167,7 +167,7 @@ def test_guest_root_gains_nothing_by_changing_its_resolver_address_and_routes(ow
     assert {name for name, _ in world.resolver.requests} == {"allowed.test"}
 
 
-@pytest.mark.slow("firecracker")
+@pytest.mark.slow("qemu", "firecracker")
 def test_the_notebook_shows_the_command_that_allows_it_and_rules_last_through_suspend_and_fork(
     host, start, world
 ):
@@ -268,7 +268,7 @@ def found_in_guest_memory(host, notebook, *texts):
             return {t for t in texts if any(memory.find(t.encode(), *span) >= 0 for span in spans)}
 
 
-@pytest.mark.slow("firecracker")
+@pytest.mark.slow("qemu", "firecracker")
 def test_pip_installs_from_the_hosts_index_and_reaches_nothing_else(start, world):
     notebook = start("python-pip")
     notebook.run(GUEST)

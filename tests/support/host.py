@@ -40,6 +40,8 @@ pool = 0
 checkpoint_every = "off"
 pass_env = ["WANTED", "TZ"]
 """
+# Preloading pandas takes minutes in the KVM test host. Here `python` shares the small template.
+ALL_SMALL = PROFILES.replace(VCPUS + "\npool = 1", SMALL + "pool = 1")
 
 
 def is_helper(process):
