@@ -1,1 +1,1 @@
-"""What runs inside the VM. It needs only the standard library and pyzmq."""
+"""What runs inside the VM. It needs only the standard library."""

@@ -18,14 +18,14 @@ from space_kernels.guest.transport import Transport
 from space_kernels.link.endpoint import GuestEndpoint
 from space_kernels.link.streams import Stream
 
-_TO_KERNEL = (Stream.CONTROL, Stream.STDIN, Stream.SHELL)
+_FROM_HOST = (Stream.FILES, Stream.AGENT, Stream.CONTROL, Stream.STDIN, Stream.SHELL)
 
 
 class Agent:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         self._loop, self._link = Loop(), GuestEndpoint(self._began_epoch)
-        self.transport = Transport(self._loop, self._link)
+        self.transport = Transport(self._loop, self._link, self._take_messages)
         self._kernel: KernelProcess | None = None
         self._channels: Channels | None = None
         self._exit: dict[str, Any] | None = None
@@ -40,19 +40,20 @@ class Agent:
         self._loop.watch(self._signals, self._reap)
 
     def run(self) -> None:
-        link, busy = self._link, False
         while True:
-            self._loop.turn(wait=not busy)
-            while parts := link.next_message(Stream.FILES):
-                self._workspace.on_reply(parts)
-            while parts := link.next_message(Stream.AGENT):
-                self._obey(json.loads(parts[0]))
-            for stream in _TO_KERNEL:
-                while parts := link.next_message(stream):
-                    if self._channels:
-                        self._channels.deliver(stream, parts)
-            busy = bool(self._channels and self._channels.collect())
+            self._loop.turn(self._channels.tend() if self._channels else None)
             self.transport.flush()
+
+    def _take_messages(self) -> None:
+        link = self._link
+        for stream in _FROM_HOST:
+            while not link.is_quiet(stream) and (parts := link.next_message(stream)):
+                if stream is Stream.FILES:
+                    self._workspace.on_reply(parts)
+                elif stream is Stream.AGENT:
+                    self._obey(json.loads(parts[0]))
+                elif self._channels:
+                    self._channels.deliver(stream, parts)
 
     def _began_epoch(self) -> None:
         self._workspace.resend()

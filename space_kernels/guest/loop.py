@@ -17,7 +17,8 @@ class Loop:
         if self._handlers.pop(fd, None):
             self._epoll.unregister(fd)
 
-    def turn(self, *, wait: bool) -> None:
-        for fd, _ in self._epoll.poll(-1 if wait else 0, 16):
+    def turn(self, seconds: float | None) -> None:
+        """Wait at most that long for something to happen."""
+        for fd, _ in self._epoll.poll(seconds, 16):
             if handler := self._handlers.get(fd):
                 handler()

@@ -3,6 +3,7 @@
 import os
 import select
 import socket
+from collections.abc import Callable
 
 from space_kernels.guest.loop import Loop
 from space_kernels.link.endpoint import GuestEndpoint
@@ -16,8 +17,9 @@ _READABLE = select.EPOLLIN | select.EPOLLET
 
 
 class Transport:
-    def __init__(self, loop: Loop, link: GuestEndpoint) -> None:
-        self._loop, self._link = loop, link
+    def __init__(self, loop: Loop, link: GuestEndpoint, on_data: Callable[[], None]) -> None:
+        self._loop, self._link, self._on_data = loop, link, on_data
+        self._scratch = memoryview(bytearray(_READ_SIZE))  # a fresh one would be mapped anew
         self._fd: int | None = None
         self._unsent = memoryview(b"")
         self._blocked = False
@@ -44,12 +46,13 @@ class Transport:
         # An end of file means nothing: a serial port can report one after the next connection
         # has begun. The host's next greeting sets everything straight.
         try:
-            while data := os.read(self._fd, _READ_SIZE):
-                self._link.receive(data)
+            while size := os.readv(self._fd, (self._scratch,)):
+                self._link.receive(self._scratch[:size])
         except BlockingIOError:
             pass
         except (OSError, LinkError):
             self._cut()
+        self._on_data()
 
     def flush(self) -> None:
         if self._fd is None:

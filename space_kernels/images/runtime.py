@@ -28,7 +28,7 @@ MODULES = (
     "overlay",
 )
 _OPTIONS = (
-    "--include=busybox-static,python3-minimal,libpython3-stdlib,python3-zmq",
+    "--include=busybox-static,python3-minimal,libpython3-stdlib",
     '--extract-hook=sh -c "$SPACE_SCRIPT" runtime "$1"',
 )
 

@@ -14,11 +14,12 @@ TOO_LARGE = (
     f"A message was dropped because it is larger than {LARGEST_JUPYTER_MESSAGE // 2**20} MiB. "
     "Move large data through a file."
 )
+_decode = json.JSONDecoder().decode  # json.loads would first work out the encoding
 
 
 def json_object(data: bytes) -> dict[str, Any]:
     try:
-        value = json.loads(data)
+        value = _decode(data.decode(errors="surrogatepass"))
     except RecursionError:
         value = None
     if not isinstance(value, dict):

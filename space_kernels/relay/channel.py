@@ -5,9 +5,8 @@ import os
 import socket
 from collections import deque
 from collections.abc import Callable
-from pathlib import Path
 
-from space_kernels.relay import zmtp
+from space_kernels.link import zmtp
 from space_kernels.relay.peer import Peer
 
 MOST_CLIENTS = 100
@@ -20,7 +19,7 @@ LINGER_SECONDS = 1.0
 
 class Channel:
     def __init__(
-        self, path: Path, kind: bytes, largest: int, on_activity: Callable[[], None]
+        self, path: str, kind: bytes, largest: int, on_activity: Callable[[], None]
     ) -> None:
         """`largest` bounds a message, and all that are arriving at one time."""
         self.peers: list[Peer] = []
@@ -32,8 +31,7 @@ class Channel:
         self._retry: asyncio.TimerHandle | None = None
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         try:
-            path.unlink(missing_ok=True)
-            self._listener.bind(os.fspath(path))
+            self._listener.bind(path)
             self._listener.listen()
         except OSError:
             self._listener.close()
@@ -94,6 +92,11 @@ class Channel:
             peer.identity = event.identity or b"\0" + os.urandom(8)
         elif not peer.queued:  # any bytes show that we are alive
             peer.queue([event.answer])
+
+    @property
+    def has_input(self) -> bool:
+        """False if `receive` would do nothing."""
+        return bool(self._inbox or self._inbox_size or self._unread)
 
     def receive(self) -> tuple[Peer, zmtp.Received] | None:
         if self._inbox:

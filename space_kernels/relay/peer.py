@@ -6,7 +6,7 @@ import socket
 from collections import deque
 from collections.abc import Callable
 
-from space_kernels.relay.zmtp import Reader
+from space_kernels.link.zmtp import Reader
 
 _PIECES_AT_ONCE = 256
 _PIECE_COST = 64  # what Python spends on keeping one

@@ -202,9 +202,10 @@ class Relay:
     def _pump(self) -> None:
         self._scheduled = None
         busy = False
-        for stream in _REQUESTS:
-            busy |= self._from_clients(stream)
-        busy |= self._greet_clients()
+        if self.sockets.has_input or self.has_held:
+            for stream in _REQUESTS:
+                busy |= self._from_clients(stream)
+            busy |= self._greet_clients()
         if self._guest:
             busy |= self._from_guest(self._guest)
             # A reply may have made room for a request that was held.

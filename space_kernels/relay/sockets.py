@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from space_kernels.link import zmtp
 from space_kernels.link.streams import LARGEST_JUPYTER_MESSAGE
-from space_kernels.relay import zmtp
 from space_kernels.relay.channel import Channel
 from space_kernels.relay.peer import Peer
 
@@ -38,14 +38,17 @@ class ClientSockets:
         self._channels: dict[str, Channel] = {}
         self._stall: asyncio.TimerHandle | None = None
         self.congested = False  # output must wait for a client that is behind
-        folder.mkdir(mode=0o700, exist_ok=True)
-        folder.chmod(0o700)
-        for port in _PORTS.values():  # links to an earlier daemon's sockets
-            (folder / f"k-{port}").unlink(missing_ok=True)
+        self._links = {f"{folder}/{name}": f"{folder}/k-{port}" for name, port in _PORTS.items()}
+        try:
+            folder.mkdir(mode=0o700)
+        except FileExistsError:  # with an earlier daemon's sockets
+            folder.chmod(0o700)
+            for path in (*self._links.values(), *self._links):
+                Path(path).unlink(missing_ok=True)
         try:
             for name, largest in LARGEST_FROM_CLIENT.items():
                 kind = b"XPUB" if name == "iopub" else b"ROUTER"
-                self._channels[name] = Channel(folder / name, kind, largest, on_activity)
+                self._channels[name] = Channel(f"{folder}/{name}", kind, largest, on_activity)
             self.advertise()
             self.give_to(owner)
         except BaseException:
@@ -54,21 +57,25 @@ class ClientSockets:
 
     def advertise(self) -> None:
         """Jupyter deletes the paths that it knows at each restart, so it is given links."""
-        for name, port in _PORTS.items():
-            if not (link := self.folder / f"k-{port}").exists():
-                os.link(self.folder / name, link)
+        for path, link in self._links.items():
+            if not os.access(link, os.F_OK):
+                os.link(path, link)
 
     def give_to(self, owner: int | None) -> None:
         """Let one other user connect. The folder stays ours, so they can plant nothing in it."""
-        for name in _PORTS:
-            (self.folder / name).chmod(0o600)
-            os.chown(self.folder / name, os.geteuid() if owner is None else owner, -1)
+        for path in self._links:
+            os.chmod(path, 0o600)
+            os.chown(path, os.geteuid() if owner is None else owner, -1)
         self.folder.chmod(0o700 if owner is None else 0o711)
 
     @property
     def addresses(self) -> dict[str, Any]:
         ports = {f"{name}_port": port for name, port in _PORTS.items()}
         return {"transport": "ipc", "ip": str(self.folder / "k"), **ports}
+
+    @property
+    def has_input(self) -> bool:
+        return any(channel.has_input for channel in self._channels.values())
 
     def receive(self, name: str) -> zmtp.Received | None:
         """Its first part is the client's identity."""

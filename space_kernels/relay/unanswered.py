@@ -39,7 +39,8 @@ class Unanswered:
         self.weights: Counter[Stream] = Counter()
         self._ended: set[str] = set()
         self._path, self._journal = path, _open(path)
-        text = path.read_bytes()
+        self._journal.seek(0)
+        text = self._journal.readall()
         self._size = len(text)
         for line in text.splitlines():
             with contextlib.suppress(msgspec.DecodeError, ValueError, RecursionError):

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from space_kernels.daemon import stored
 from space_kernels.daemon.front import Front
 from space_kernels.daemon.marks import AdoptedEndpoint, Marks
+from space_kernels.link import zmtp
 from space_kernels.link.endpoint import GuestEndpoint, HostEndpoint
 from space_kernels.link.jupyter import DELIMITER, compose
 from space_kernels.link.streams import WINDOW, LinkError, Stream
-from space_kernels.relay import zmtp
 from space_kernels.workspace import calls
 from space_kernels.workspace.server import WorkspaceServer
 from tests.fuzz.inputs import SCALARS, altered, damaged, fuzzed, values
@@ -93,7 +93,7 @@ def test_damaged_zmtp_raises_only_protocol_errors_and_keeps_little(data, cut):
             for event in reader.feed(piece, 100):
                 assert not isinstance(event, zmtp.Received) or len(event.parts) <= 4096
             assert reader.reserved <= 100
-            assert len(reader._buffer) <= 2**13
+            assert len(reader._rest) + (reader._body.tell() if reader._body else 0) <= 2**13
 
 
 @fuzzed(

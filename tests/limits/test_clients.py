@@ -7,9 +7,10 @@ import tracemalloc
 import pytest
 import zmq
 
+from space_kernels.link import zmtp
 from space_kernels.link.jupyter import compose
 from space_kernels.link.streams import Stream
-from space_kernels.relay import channel, relay, sockets, zmtp
+from space_kernels.relay import channel, relay, sockets
 from space_kernels.relay.signing import signed
 from tests.relay.rig import KEY, play, read, request
 

@@ -8,9 +8,10 @@ import zmq
 import zmq.asyncio
 from jupyter_client.session import Session
 
+from space_kernels.link import zmtp
 from space_kernels.link.jupyter import Message, compose
 from space_kernels.link.streams import Stream
-from space_kernels.relay import sockets, zmtp
+from space_kernels.relay import sockets
 from space_kernels.relay.relay import Relay
 from space_kernels.relay.unanswered import Unanswered
 from tests.relay.rig import KEY, play, read, request
@@ -123,7 +124,9 @@ def test_a_guest_message_that_cannot_be_handled_costs_only_itself():
 
 def test_only_the_sockets_are_given_to_their_owner(monkeypatch):
     owners = {}
-    monkeypatch.setattr(os, "chown", lambda path, uid, gid: owners.update({path.name: uid}))
+    monkeypatch.setattr(
+        os, "chown", lambda path, uid, gid: owners.update({os.path.basename(path): uid})
+    )
 
     async def scene(rig):
         folder = rig.relay.sockets.folder

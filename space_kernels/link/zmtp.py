@@ -1,9 +1,10 @@
-"""ZMQ's wire protocol, ZMTP 3 with no security mechanism, for the end that listens. It does no I/O.
+"""ZMQ's wire protocol, ZMTP 3 with no security mechanism, for the relay and the agent. No I/O.
 
 libzmq counts messages and not bytes, and holds any number of parts of one. So it could not bound
-what one user's client makes a shared daemon keep.
+what one user's client makes a shared daemon keep. In the agent it would add a thread to each hop.
 """
 
+import io
 import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -41,8 +42,13 @@ def _command(name: bytes, body: bytes) -> bytes:
     return bytes((_COMMAND, 1 + len(name) + len(body), len(name))) + name + body
 
 
-def opening(kind: bytes) -> bytes:
-    return _GREETING + _command(b"READY", b"\x0bSocket-Type" + len(kind).to_bytes(4) + kind)
+def _property(name: bytes, value: bytes) -> bytes:
+    return bytes((len(name),)) + name + len(value).to_bytes(4) + value
+
+
+def opening(kind: bytes, identity: bytes = b"") -> bytes:
+    named = _property(b"Identity", identity) if identity else b""
+    return _GREETING + _command(b"READY", _property(b"Socket-Type", kind) + named)
 
 
 def encode(parts: Sequence[bytes]) -> list[bytes]:
@@ -78,61 +84,57 @@ def _identity(properties: bytes) -> bytes:
     return b""
 
 
+def _check_greeting(data: bytes) -> None:
+    if data[0] != 0xFF or not data[9] & 1 or data[10] < 3 or data[12:32] != _NULL:
+        raise ProtocolError("this is not ZMTP 3 without a security mechanism")
+
+
 class Reader:
     def __init__(self) -> None:
-        self._buffer = bytearray()
+        self._rest = b""  # the start of the greeting, or of a frame's header
         self._greeted = self._ready = False
         self._parts: list[bytes] = []
         self._whole = True
-        self._flags: int | None = None  # of the frame whose body is awaited
-        self._awaited = 0
+        self._body: io.BytesIO | None = None  # of a frame that comes in pieces
+        self._flags = self._awaited = 0  # of that frame
         self.reserved = 0  # for the message under way
 
     def feed(self, data: bytes, room: int) -> Iterator[Ready | Ping | Received]:
         """A message of more than `room` bytes is passed over as it arrives."""
-        buffer = self._buffer
-        buffer += data
-        if not self._greeted and not self._read_greeting():
-            return
-        while self._flags is not None or self._read_header(room):
-            assert self._flags is not None
-            flags, size = self._flags, self._awaited
-            if not self._whole:
-                self._awaited -= min(size, len(buffer))
-                del buffer[: size - self._awaited]
-                if self._awaited:
-                    return
-            elif len(buffer) < size:
-                return
+        data, at = self._rest + data, 0
+        end = len(data)
+        if not self._greeted and end >= len(_GREETING):
+            _check_greeting(data)
+            self._greeted, at = True, len(_GREETING)
+        while self._greeted and at < end:
+            if self._body:
+                part, at = self._continue_frame(self._body, data, at)
+                if part is None:
+                    break
+                flags = self._flags
             else:
-                with memoryview(buffer) as view:
-                    self._parts.append(view[:size].tobytes())
-                del buffer[:size]
-            self._flags = None
+                flags = data[at]
+                start = at + (_LONG_HEADER.size if flags & _LONG else 2)
+                if start > end:
+                    break
+                size = int.from_bytes(data[at + 1 : start])
+                self._admit(flags, size, room)
+                if (at := start + size) > end:
+                    self._body, self._flags, self._awaited, at = io.BytesIO(), flags, size, start
+                    continue
+                part = data[start:at]
             if flags & _COMMAND:
-                yield from self._obey(self._parts.pop())
-            elif not flags & _MORE:
+                yield from self._obey(part)
+                continue
+            if self._whole:
+                self._parts.append(part)
+            if not flags & _MORE:
                 message = Received(self._parts, self._whole)
                 self._parts, self._whole, self.reserved = [], True, 0
                 yield message
+        self._rest = data[at:]
 
-    def _read_greeting(self) -> bool:
-        buffer = self._buffer
-        if len(buffer) < len(_GREETING):
-            return False
-        if buffer[0] != 0xFF or not buffer[9] & 1 or buffer[10] < 3 or buffer[12:32] != _NULL:
-            raise ProtocolError("this is not ZMTP 3 without a security mechanism")
-        del buffer[: len(_GREETING)]
-        self._greeted = True
-        return True
-
-    def _read_header(self, room: int) -> bool:
-        buffer = self._buffer
-        length = _LONG_HEADER.size if buffer and buffer[0] & _LONG else 2
-        if len(buffer) < length:
-            return False
-        flags, size = buffer[0], int.from_bytes(buffer[1:length])
-        del buffer[:length]
+    def _admit(self, flags: int, size: int, room: int) -> None:
         if flags & _COMMAND:
             if not 0 < size <= _LARGEST_COMMAND or not self._whole:
                 raise ProtocolError("a command is malformed")
@@ -142,8 +144,17 @@ class Reader:
             self.reserved += size
         else:
             self._whole = False
-        self._flags, self._awaited = flags, size
-        return True
+
+    def _continue_frame(self, body: io.BytesIO, data: bytes, at: int) -> tuple[bytes | None, int]:
+        """Gives the frame if it is now whole, and where in `data` it got to."""
+        size = min(self._awaited, len(data) - at)
+        if self._whole:
+            body.write(memoryview(data)[at : at + size])
+        self._awaited -= size
+        if self._awaited:
+            return None, at + size
+        self._body = None
+        return body.getvalue(), at + size  # which does not copy it
 
     def _obey(self, command: bytes) -> Iterator[Ready | Ping | Received]:
         name, body = command[1 : 1 + command[0]], command[1 + command[0] :]
