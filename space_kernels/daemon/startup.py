@@ -21,6 +21,8 @@ _FIRST_USES = (
     "get_ipython().system('true')",
     "__import__('jedi'); raise ValueError",
 )
+# Python rewrites the bytecode that it has run a few times. Here all clones share those pages.
+_CELLS_IN_TEMPLATE = 12
 
 
 def guest_key(kernel: GuestKernel) -> bytes:
@@ -97,7 +99,13 @@ class Startup:
         if self._has_launcher:
             for code in _FIRST_USES:
                 await self._run(code, may_fail=True)
-            await self._sandbox.order("launcher", order={"op": "settle"})
+            await self.settle()
+
+    async def settle(self) -> None:
+        """Do once, before the snapshot, all that would otherwise be slow the first time."""
+        await self.individualise()
+        await self.rehearse(_CELLS_IN_TEMPLATE)
+        await self._sandbox.order("launcher", order={"op": "settle"})
 
     async def individualise(self) -> None:
         """Make a clone unlike its siblings. Linux goes first, as all else is seeded from it."""
@@ -110,7 +118,7 @@ class Startup:
         elif self._dialect:
             await self._run(self._dialect.reseed(secrets.randbits(31)))
 
-    async def rehearse(self) -> None:
+    async def rehearse(self, cells: int = 1) -> None:
         """Touch the pages that a claim and a first cell need, while nobody is waiting."""
         if not self._has_launcher:
             return
@@ -118,11 +126,13 @@ class Startup:
         (empty := sandbox.vm.process.folder / "empty").mkdir()
         sandbox.files = FileService(Share(str(empty), False, (), ()).open(), sandbox.connection)
         await self.claim(str(empty), {}, share=str(empty))
-        await self._run("1 + 1", silent=False)
+        for _ in range(cells):
+            await self._run("1 + 1", silent=False)
         await self.claim(HOME, {})
         await sandbox.order("unshare", path=str(empty))
         await sandbox.files.drain()
         sandbox.files.close()
+        empty.rmdir()
         await sandbox.order("launcher", order={"op": "forget"})
 
     async def claim_ahead(self, env: Mapping[str, str], share: str | None) -> None:

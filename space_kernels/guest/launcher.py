@@ -14,7 +14,6 @@ import contextlib
 import gc
 import importlib
 import importlib.util
-import io
 import json
 import os
 import random
@@ -32,6 +31,8 @@ def preload(app: Any, modules: list[str], optional: bool) -> None:
         importlib.import_module(name)
         if name == "matplotlib":
             importlib.import_module("matplotlib.pyplot")
+    with contextlib.suppress(ImportError):
+        importlib.import_module("psutil")  # or ipykernel would, while it shuts down
     if "matplotlib.pyplot" in sys.modules:
         with contextlib.suppress(Exception):  # it only saves time, and any version may be there
             _draw_unseen()
@@ -39,12 +40,17 @@ def preload(app: Any, modules: list[str], optional: bool) -> None:
 
 def _draw_unseen() -> None:
     """Load the fonts and modules of a first plot. The choice of a backend stays the user's."""
-    figure = importlib.import_module("matplotlib.figure").Figure()
-    importlib.import_module("matplotlib.backends.backend_agg").FigureCanvasAgg(figure)
-    figure.subplots().plot([0, 1])
-    figure.savefig(io.BytesIO(), format="png", bbox_inches="tight")
-    if "pandas" in sys.modules:
-        importlib.import_module("pandas.plotting._matplotlib")
+    importlib.import_module("importlib.metadata").entry_points()  # backends are looked up there
+    print_figure = importlib.import_module("IPython.core.pylabtools").print_figure
+    for _ in range(2):
+        figure = importlib.import_module("matplotlib.figure").Figure()
+        importlib.import_module("matplotlib.backends.backend_agg").FigureCanvasAgg(figure)
+        axes = figure.subplots()
+        axes.plot([0, 1])
+        print_figure(figure)
+    if "pandas" in sys.modules:  # not Series.plot, which would choose the backend
+        line = sys.modules["pandas"].Series([0, 1])
+        importlib.import_module("pandas.plotting._matplotlib").LinePlot(line, ax=axes).generate()
 
 
 def settle(app: Any) -> None:
@@ -111,6 +117,17 @@ def answer(app: Any, line: socket.socket, order: dict[str, Any]) -> None:
     line.send(json.dumps(result).encode())
 
 
+def trim_overhead(app: Any) -> None:
+    """Spare each cell some work that changes nothing."""
+    # Each message makes debug records, which every handler then drops.
+    app.log.setLevel(min((each.level for each in app.log.handlers), default=app.log.level))
+    # Each message asks for this several times, and pyzmq would search for the option by name.
+    zmq = importlib.import_module("zmq")
+    zmq.Socket.events = zmq.Socket.EVENTS = property(lambda socket: socket.get(zmq.EVENTS))
+    # On one CPU, the output thread would push the cell aside only to find that it has the GIL.
+    os.sched_setscheduler(app.iopub_thread.thread.native_id, os.SCHED_BATCH, os.sched_param(0))
+
+
 def main() -> None:
     line = socket.socket(fileno=int(os.environ.pop("SPACE_LAUNCHER_FD")))
     line.set_inheritable(False)
@@ -125,6 +142,8 @@ def main() -> None:
     importlib.import_module("ipykernel.iostream").OutStream.flush_timeout = 10**9
     app = App.instance()
     app.initialize([*sys.argv[1:], "--HistoryManager.hist_file=:memory:"])
+    with contextlib.suppress(Exception):  # it only saves time, and any version may be there
+        trim_overhead(app)
     loop = importlib.import_module("tornado.ioloop").IOLoop.current()
     orders = threading.Thread(target=serve, args=(app, line, loop), name="Launcher", daemon=True)
     vars(orders).update(pydev_do_not_trace=True, is_pydev_daemon_thread=True)  # not for debuggers

@@ -95,7 +95,7 @@ class MicroVm:
 
     def __init__(self) -> None:
         _mount_everything()
-        self._made_for_workspace: list[Path] = []
+        self._made_for_workspace: list[str] = []
         shutil.copy(Path(__file__).with_name("launcher.py"), self.launcher)
         socket.sethostname("space")
         network.bring_up(b"lo")  # the debugger and forked children need it
@@ -147,14 +147,17 @@ class MicroVm:
         return session
 
     def show_workspace(self, path: str) -> None:
-        target = Path(ROOT + path)
-        self._made_for_workspace = [each for each in (target, *target.parents) if not each.exists()]
-        bind(_WORKSPACE, str(target))
+        self._made_for_workspace = []
+        folder = ROOT + path
+        while not os.path.exists(folder):
+            self._made_for_workspace.append(folder)
+            folder = os.path.dirname(folder)
+        bind(_WORKSPACE, ROOT + path)
 
     def hide_workspace(self, path: str) -> None:
         _libc.umount2(os.fsencode(ROOT + path), _MNT_DETACH)
         for folder in self._made_for_workspace:
-            folder.rmdir()
+            os.rmdir(folder)
 
     def join_network(self, address: str, netmask: str, gateway: str, certificate: str) -> None:
         network.configure(address, netmask, gateway)

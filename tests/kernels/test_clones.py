@@ -37,6 +37,13 @@ def test_preloaded_modules_are_imported_and_reseeded(start):
     )
 
 
+@pytest.mark.slow("firecracker")
+def test_warming_up_matplotlib_leaves_its_backend_and_figures_to_the_user(notebook):
+    chosen = "(plt._backend_mod, plt.isinteractive(), plt.get_fignums())"
+
+    assert notebook.value(chosen, "import matplotlib.pyplot as plt") == (None, False, [])
+
+
 def test_the_first_cell_is_number_one_in_an_empty_namespace(host, start):
     host.client.call("prepare", profile="python")  # a pooled clone has rehearsed a cell
     notebook = start()

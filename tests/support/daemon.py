@@ -81,7 +81,7 @@ class PlainTemplate:
             startup = Startup(sandbox, self.kernel, self.profile)
             await startup.start()
             await startup.preload()
-            await sandbox.order("launcher", order={"op": "settle"})
+            await startup.settle()
         except BaseException:
             await sandbox.destroy()
             raise

@@ -75,8 +75,9 @@ class Files:
         return _attributes(node, (yield from self._sides.ask(node.private, call)))
 
     def access(self, node: Node, body: bytes) -> Steps[Message]:
-        call = pack(calls.ACCESS, node.path, mode=fuse.U32.unpack_from(body)[0])
-        yield from self._sides.ask(node.private, call)
+        (mode,) = fuse.U32.unpack_from(body)
+        if node.number != fuse.ROOT or mode != os.X_OK:  # each start enters the root
+            yield from self._sides.ask(node.private, pack(calls.ACCESS, node.path, mode=mode))
         return []
 
     def readlink(self, node: Node, body: bytes) -> Steps[Message]:
