@@ -35,12 +35,17 @@ class Caretaker:
 
     def restart_idle_time(self) -> None:
         self.last_used = time.monotonic()
-        if self._idle_timer:
-            self._idle_timer.cancel()
-        if self._profile.idle_suspend:
-            self._idle_timer = self._loop.call_later(
-                self._profile.idle_suspend, self._do, Event.IDLE
-            )
+        if not self._idle_timer:
+            self._check_idleness()
+
+    def _check_idleness(self) -> None:
+        self._idle_timer = None
+        if not self._profile.idle_suspend:
+            return
+        if (left := self.last_used + self._profile.idle_suspend - time.monotonic()) > 0:
+            self._idle_timer = self._loop.call_later(left, self._check_idleness)
+        else:
+            self._do(Event.IDLE)
 
     def _checkpoint_due(self) -> None:
         self._checkpoint_timer = None

@@ -11,6 +11,7 @@ from space_kernels.link.streams import LinkError, Sender, Stream
 
 Dial = Callable[[], Awaitable[socket.socket]]
 _FIRST_PATIENCE, _MOST_PATIENCE = 1.0, 8.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.01  # a VM that was just restored refuses the first dial
 _LARGE_MESSAGE = 16 * 2**20
 _SCRATCH = memoryview(bytearray(2**18))  # a fresh one for each read would cost page faults
 _COSTLY_READ_SECONDS = 0.01
@@ -58,7 +59,7 @@ class Connection:
         self._changed.set()
 
     async def _keep_connected(self, dial: Dial) -> None:
-        patience = _FIRST_PATIENCE
+        patience, pause = _FIRST_PATIENCE, _FIRST_PAUSE
         while True:
             try:
                 # A dial can hang, or be accepted and never answered.
@@ -76,7 +77,8 @@ class Connection:
                 self.cut()
             except OSError:
                 pass
-            await asyncio.sleep(0.01)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
@@ -116,6 +118,8 @@ class Connection:
         self.flush()
 
     def receive(self, stream: Stream) -> list[bytes] | None:
+        if self.endpoint.is_quiet(stream):
+            return None
         receiver = self.endpoint.receivers[stream]
         if len(receiver.inbox) > _LARGE_MESSAGE:  # one at a time: the others get no more window
             if self._large_on not in (None, stream):

@@ -97,7 +97,9 @@ class Kernel:
             self._admitted = True  # until the end of this turn
 
     @contextlib.asynccontextmanager
-    async def _turn(self, need: Need = Need.RUN, *, alive: bool = True) -> AsyncIterator[None]:
+    async def _turn(
+        self, need: Need = Need.RUN, *, alive: bool = True, note: bool = True
+    ) -> AsyncIterator[None]:
         async with self.keeper.holding(need), self._lock:
             if alive or self.stopped.is_set():
                 self._require_alive()
@@ -111,7 +113,8 @@ class Kernel:
                 ) from error
             finally:
                 self._admitted = False
-                self.update_note()
+                if note:
+                    self.update_note()
 
     def update_note(self) -> None:
         sandbox, body = self.body.sandbox, self.body
@@ -144,7 +147,8 @@ class Kernel:
 
     async def launch(self, launch: Launch, new_sandbox: NewSandbox) -> None:
         """Start the kernel, or restart it: a new process in the same VM, so the disk is kept."""
-        async with self._turn(alive=False):
+        # The note of a new kernel waits for its lease, which would only write it again.
+        async with self._turn(alive=False, note=not self.is_starting):
             try:
                 await self._apply(Event.RESUME, serve=False)
                 await self._new_process(launch, new_sandbox)
