@@ -25,10 +25,11 @@ CALL_SECONDS = 600
 
 # The guest has one tenant, who is root in it, so hardening it against itself would only cost time.
 # Huge pages would make each clone copy 2 MiB where it touched 4 KiB.
+# Proactive compaction would wake an idle guest twice a second.
 BOOT_ARGUMENTS = (
     "console=ttyS0 quiet panic=-1 pci=off i8042.noaux i8042.nomux i8042.dumbkbd i8042.nopnp "
     "mitigations=off init_on_alloc=0 audit=0 apparmor=0 nowatchdog cryptomgr.notests "
-    "transparent_hugepage=madvise swiotlb=noforce"
+    "transparent_hugepage=madvise swiotlb=noforce sysctl.vm.compaction_proactiveness=0"
 )
 
 

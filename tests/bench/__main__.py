@@ -9,7 +9,7 @@ import tempfile
 
 from space_kernels.revision import revision
 from space_kernels.vmm.host import cpu
-from tests.bench import files, latency, proxy, snapshots, throughput
+from tests.bench import files, latency, neighbours, proxy, snapshots, throughput
 from tests.bench.measure import FEW_ROUNDS, TARGETS, Plan, as_line
 from tests.support.cache import RESULTS
 from tests.support.host import VCPUS, running_host
@@ -24,6 +24,7 @@ SUITES = {
     ("large-output", "many-messages"): throughput.outputs,
     ("fork",): snapshots.forks,
     ("snapshots",): snapshots.rows,
+    ("neighbours",): neighbours.rows,
     ("files",): files.rows,
     ("proxy",): proxy.rows,
     ("idle",): latency.idle_starts,  # last, since its large pool stays

@@ -64,6 +64,13 @@ def timed_reply(client, code):
     return time.perf_counter() - began
 
 
+def round_trip(client):
+    seconds = timed_reply(client, "pass")
+    while client.get_iopub_msg()["content"].get("execution_state") != "idle":
+        pass  # so that the end of this cell does not run beside the next sample
+    return seconds
+
+
 def outputs_of(client, code):
     """The content of each message that the cell publishes. It returns once the cell is idle."""
     contents = []

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import time
 
-from tests.bench.kernels import LOCAL, outputs_of, settle, started, timed_reply
+from tests.bench.kernels import LOCAL, outputs_of, round_trip, settle, started
 from tests.bench.measure import in_turns
 
 # The work, and the number and length of its messages.
@@ -25,12 +25,6 @@ def both_kernels(host):
 
 
 def round_trips(host, plan):
-    def round_trip(client):
-        seconds = timed_reply(client, "pass")
-        while client.get_iopub_msg()["content"].get("execution_state") != "idle":
-            pass  # so that the end of one side's cell does not run beside the other's
-        return seconds
-
     with both_kernels(host) as clients:
         sides = (functools.partial(round_trip, client) for client in clients)
         samples = in_turns(_ROUND_TRIPS_A_ROUND * plan.rounds["round-trip"], *sides)

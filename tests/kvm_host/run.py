@@ -25,7 +25,7 @@ from tests.support.cache import CACHE, LIBRARY, REPOSITORY, RESULTS, link_images
 MEMORY = "8G"
 # check=off: QEMU would list each of the real processor's features that it cannot emulate.
 CPU = "EPYC,+svm,+npt,check=off"
-SECONDS, NUDGE_SECONDS = 6 * 3600, 0.25
+NUDGE_SECONDS = 0.25
 COMMAND = """
 export PATH=/work/bin:{path} NO_COLOR=1 HOME=/root LANG=C.UTF-8 PYTHONPATH=/work/repo:/work/site
 # Emulated vector instructions are far slower than OpenSSL's plain code.
@@ -36,6 +36,16 @@ rm -rf /opt/space/python/lib/python3*/site-packages/rfc3987_syntax
 cd /work/repo
 python -u {arguments} < /dev/null
 """
+
+
+def runs_slow_tests(arguments):
+    return bool({"also", "only"} & set(arguments))
+
+
+def time_limit(arguments):
+    """For an emulator that has frozen, in which no test's own timeout can fire."""
+    is_default_lane = "pytest" in arguments and not runs_slow_tests(arguments)
+    return 3600 if is_default_lane else 6 * 3600
 
 
 def stage_image_packages(folder):
@@ -61,7 +71,7 @@ def stage(folder, arguments):
         (folder / "site/space_kernels-0.dist-info" / name).write_text(installed.read_text(name))
     if "tests.bench" in arguments:
         stage_image_packages(folder / "packages")
-    if {"also", "only"} & set(arguments):  # only slow tests need it
+    if runs_slow_tests(arguments):  # only they need it
         weed = shutil.which("weed") or Path(sys.executable).with_name("weed")
         files.link_or_copy(Path(weed), folder / "bin/weed")
     for program in parts.release_programs():
@@ -71,10 +81,10 @@ def stage(folder, arguments):
     )
 
 
-def run_with_nudges(command):
+def run_with_nudges(command, seconds):
     """Emulated SVM can lose a timer interrupt, and the host then sleeps until another comes."""
     with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0) as emulator:
-        for _ in range(int(SECONDS / NUDGE_SECONDS)):
+        for _ in range(int(seconds / NUDGE_SECONDS)):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 emulator.wait(NUDGE_SECONDS)
                 return
@@ -119,7 +129,7 @@ def run_in_test_host(arguments):
             *("-drive", f"id=work,file={disk},format=raw,if=none,cache=unsafe"),
             *("-device", "virtio-blk-device,drive=work"),
         ]
-        run_with_nudges(command)
+        run_with_nudges(command, time_limit(arguments))
         programs.run("Reading the results", ["debugfs", "-R", f"rdump /out {folder}", disk])
         RESULTS.mkdir(exist_ok=True)
         for result in folder.glob("out/*.json"):

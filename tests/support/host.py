@@ -23,9 +23,12 @@ from tests.support.cache import CACHE, REPOSITORY, link_images
 # Every distinct shape costs a boot, so the suite makes do with two.
 SMALL = 'vcpus = 1\nmemory = "384 MB"\ndisk = "128m"\npreload = []\nenv = { MODE = "dev" }\n'
 VCPUS = f"vcpus = {min(2, os.cpu_count())}"
-PROFILES = f"""
+
+
+def _profiles(shape_of_python):
+    return f"""
 [profiles.python]
-{VCPUS}
+{shape_of_python}
 pool = 1
 checkpoint_every = "off"
 
@@ -40,8 +43,11 @@ pool = 0
 checkpoint_every = "off"
 pass_env = ["WANTED", "TZ"]
 """
+
+
+PROFILES = _profiles(VCPUS)
 # Preloading pandas takes minutes in the KVM test host. Here `python` shares the small template.
-ALL_SMALL = PROFILES.replace(VCPUS + "\npool = 1", SMALL + "pool = 1")
+ALL_SMALL = _profiles(SMALL)
 
 
 def is_helper(process):
