@@ -19,5 +19,5 @@ mkdir -p proc sys dev run mnt
 for folder in bin lib lib64 sbin; do
     [ -e "$folder" ] || ln -s "usr/$folder" "$folder"
 done
-chroot . /usr/bin/python3 -m compileall -q /usr/lib/python3 /usr/lib/python3.13
+chroot . /usr/bin/python3 -m compileall -q /usr/lib/python3.13
 rm -rf linux usr/share/man usr/share/locale
