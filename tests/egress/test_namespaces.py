@@ -11,6 +11,7 @@ import pytest
 from space_kernels import programs
 from space_kernels.egress import layout
 from space_kernels.egress.namespaces import Namespaces
+from tests.support.proc import links_in
 
 ROOT = Path(__file__).parents[2]
 # Another user's id and no capabilities, but still the owner of the files that we own.
@@ -131,8 +132,7 @@ def test_the_helper_ends_with_the_daemon(world):
 
 def test_a_closed_namespace_is_held_by_nobody_and_a_dead_helper_is_replaced(world):
     def held(process):
-        links = [*Path(f"/proc/{process.pid}/fd").iterdir(), Path(f"/proc/{process.pid}/ns/net")]
-        return {os.readlink(link) for link in links if link.is_symlink()}
+        return {*links_in(f"/proc/{process.pid}/fd"), os.readlink(f"/proc/{process.pid}/ns/net")}
 
     me, namespaces = psutil.Process(), Namespaces()
     others = set(me.children())

@@ -1,7 +1,5 @@
 """What a daemon holds, counted from outside, and what it has used."""
 
-import contextlib
-import os
 import re
 import time
 from collections import Counter
@@ -11,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from tests.support.host import is_helper
+from tests.support.proc import links_in
 
 MIB = 2**20
 # SQLite's pages and the allocator's arenas are reused, not given back.
@@ -46,12 +45,6 @@ def daemon_of(host):
     return psutil.Process(host.daemon.pid)
 
 
-def _links(folder):
-    for entry in Path(folder).iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            yield os.readlink(entry)
-
-
 def _kind(target):
     return re.sub(r"\[\d+\]|/vms/\w+", "", target)
 
@@ -68,9 +61,9 @@ def take_census(host):
     objects, daemon = host.client.call("count_objects"), daemon_of(host)
     helpers = [each for each in daemon.children() if is_helper(each)]
     processes = [daemon, *helpers, *processes_in(host.home)]
-    targets = [target for each in (daemon, *helpers) for target in _links(f"/proc/{each.pid}/fd")]
+    targets = [target for each in (daemon, *helpers) for target in links_in(f"/proc/{each.pid}/fd")]
     namespaces = {target for target in targets if re.match(r"(net|user|mnt):", target)}
-    namespaces.update(*(_links(f"/proc/{each.pid}/ns") for each in processes))
+    namespaces.update(*(links_in(f"/proc/{each.pid}/ns") for each in processes))
     pooled = set(host.paths.vms.iterdir())
     stored = [
         path

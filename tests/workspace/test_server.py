@@ -16,6 +16,7 @@ from space_kernels.workspace import calls
 from space_kernels.workspace.calls import KEEP, pack
 from space_kernels.workspace.rules import link_stays_within
 from space_kernels.workspace.server import WorkspaceServer
+from tests.support.proc import links_in
 
 FILE, DIRECTORY = stat.S_IFREG | 0o644, stat.S_IFDIR | 0o755
 STAGED = b"/" + calls.STAGING + b"0" * 32
@@ -52,6 +53,11 @@ def snapshot(*tops):
         for top in tops
         for path in (top, *top.rglob("*"))
     }
+
+
+def descriptors_into(folder):
+    """Not all of the process's, since other tests' threads open and close their own."""
+    return [link for link in links_in("/proc/self/fd") if link.startswith(os.path.realpath(folder))]
 
 
 def code(reply):
@@ -231,15 +237,15 @@ def test_malformed_calls_get_an_answer_and_reach_nothing_protected(messages, wri
         root = furnish(Path(top))
         protected = [Path(top, "outside"), root / ".git", root / ".env", root / "envs/venv"]
         protected += [] if writable else [root]
-        before, descriptors = snapshot(*protected), os.listdir("/proc/self/fd")
-        server = serve(root, writable)
+        before, server = snapshot(*protected), serve(root, writable)
+        assert descriptors_into(top)
 
         replies = [server.handle(message) for message in messages]
         server.close()
 
         assert all(reply[0] == calls.OK or len(reply) == len(reply[0]) == 1 for reply in replies)
         assert snapshot(*protected) == before
-        assert len(os.listdir("/proc/self/fd")) == len(descriptors)
+        assert descriptors_into(top) == []
 
 
 def write_at(path, offset, data):
