@@ -63,13 +63,13 @@ class Caretaker:
 
     async def _suspend_when_done(self) -> None:
         kernel = self._kernel
-        while kernel.busy and kernel.state is State.RUNNING and not kernel.needs_its_client:
+        while kernel.plan(Event.LEFT)[1] is State.RUNNING:
             self._news.clear()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._news.wait(), _LOOK_AGAIN_SECONDS)
         self._vigil = None
         if kernel.exit_code is None:
-            self._do(Event.SUSPEND)
+            self._do(Event.LEFT)
 
     def _do(self, event: Event) -> None:
         self._kernel.in_background(self._apply(event))
@@ -81,6 +81,9 @@ class Caretaker:
         except SpaceKernelsError as error:
             log.warning("Kernel %s was not saved: %s", kernel.id, error)
             kernel.front.tell_next_cell(f"A snapshot of this kernel failed. {error}")
+        else:
+            if event is Event.LEFT and kernel.state is State.RUNNING and not kernel.on_exit:
+                self.left_alone()  # a cell came meanwhile
         if kernel.busy and kernel.state is State.RUNNING:
             kernel.reactions.worked()
 

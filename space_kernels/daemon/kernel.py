@@ -194,6 +194,9 @@ class Kernel:
         self.state = State.SUSPENDED
         self.announce("suspended")
 
+    def plan(self, event: Event) -> tuple[tuple[Step, ...], State]:
+        return plan(self.state, event, busy=self.busy, needs_its_client=self.needs_its_client)
+
     async def apply(self, event: Event, name: str | None = None) -> Summary | None:
         async with self._turn(_NEEDS.get(event, Need.NOTHING)):
             return await self._apply(event, name)
@@ -201,10 +204,10 @@ class Kernel:
     async def _apply(
         self, event: Event, name: str | None = None, *, serve: bool = True
     ) -> Summary | None:
-        if Step.CAPTURE in plan(self.state, event, busy=self.busy)[0]:
+        if Step.CAPTURE in self.plan(event)[0]:
             await self.body.prepare_to_save()
             self._require_alive()
-        steps, state = plan(self.state, event, busy=self.busy)  # a cell may have come meanwhile
+        steps, state = self.plan(event)  # a cell may have come meanwhile
         summary = None
         try:
             for step in steps:

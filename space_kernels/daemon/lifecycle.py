@@ -9,7 +9,7 @@ class State(enum.StrEnum):
     SUSPENDED = "suspended"  # in the store, with no process
 
 
-Event = enum.Enum("Event", "PAUSE SUSPEND IDLE RESUME CHECKPOINT SET_ASIDE")
+Event = enum.Enum("Event", "PAUSE SUSPEND IDLE LEFT RESUME CHECKPOINT SET_ASIDE")
 Step = enum.Enum("Step", "HOLD_CLIENTS FREEZE CAPTURE THAW STORE DISCARD RESTORE SERVE_CLIENTS")
 
 _SAVE = (Step.CAPTURE, Step.STORE)
@@ -21,14 +21,12 @@ _WAKE = (Step.THAW, Step.SERVE_CLIENTS)
 TRANSITIONS: dict[tuple[State, Event], tuple[tuple[Step, ...], State]] = {
     (State.RUNNING, Event.PAUSE): ((Step.HOLD_CLIENTS, Step.FREEZE), State.PAUSED),
     (State.RUNNING, Event.SUSPEND): ((Step.HOLD_CLIENTS, Step.FREEZE, *_SUSPEND), State.SUSPENDED),
-    (State.RUNNING, Event.IDLE): ((Step.HOLD_CLIENTS, Step.FREEZE, *_SUSPEND), State.SUSPENDED),
     (State.RUNNING, Event.CHECKPOINT): (
         (Step.FREEZE, Step.CAPTURE, Step.THAW, Step.STORE),
         State.RUNNING,
     ),
     (State.PAUSED, Event.RESUME): (_WAKE, State.RUNNING),
     (State.PAUSED, Event.SUSPEND): (_SUSPEND, State.SUSPENDED),
-    (State.PAUSED, Event.IDLE): (_SUSPEND, State.SUSPENDED),
     (State.PAUSED, Event.CHECKPOINT): (_SAVE, State.PAUSED),
     (State.SUSPENDED, Event.RESUME): ((Step.RESTORE, Step.SERVE_CLIENTS), State.RUNNING),
     (State.SUSPENDED, Event.CHECKPOINT): ((Step.STORE,), State.SUSPENDED),
@@ -39,7 +37,13 @@ TRANSITIONS: dict[tuple[State, Event], tuple[tuple[Step, ...], State]] = {
 }
 
 
-def plan(state: State, event: Event, *, busy: bool) -> tuple[tuple[Step, ...], State]:
-    if event is Event.IDLE and busy:
+def plan(
+    state: State, event: Event, *, busy: bool, needs_its_client: bool = False
+) -> tuple[tuple[Step, ...], State]:
+    """IDLE and LEFT are suspends that give way to a cell: LEFT only to one that can go on alone."""
+    goes_on = busy and state is State.RUNNING and not needs_its_client
+    if (event is Event.IDLE and busy) or (event is Event.LEFT and goes_on):
         return (), state
+    if event in (Event.IDLE, Event.LEFT):
+        event = Event.SUSPEND
     return TRANSITIONS.get((state, event), ((), state))

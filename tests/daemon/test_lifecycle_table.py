@@ -14,6 +14,14 @@ def test_a_busy_kernel_never_suspends_on_its_own(state):
 
 
 @pytest.mark.parametrize("state", State)
+def test_a_left_kernel_suspends_unless_its_cell_can_go_on(state):
+    assert plan(state, Event.LEFT, busy=False)[1] is State.SUSPENDED
+    assert plan(state, Event.LEFT, busy=True, needs_its_client=True)[1] is State.SUSPENDED
+    expected = State.RUNNING if state is State.RUNNING else State.SUSPENDED
+    assert plan(state, Event.LEFT, busy=True)[1] is expected
+
+
+@pytest.mark.parametrize("state", State)
 def test_every_state_can_be_suspended_resumed_and_checkpointed(state):
     assert plan(state, Event.SUSPEND, busy=True)[1] is State.SUSPENDED
     assert plan(state, Event.RESUME, busy=True)[1] is State.RUNNING

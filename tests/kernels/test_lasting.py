@@ -2,6 +2,7 @@
 
 import contextlib
 
+import psutil
 import pytest
 
 from space_kernels.errors import NotFound, NotPermitted
@@ -39,6 +40,27 @@ def test_a_lasting_kernel_finishes_its_cell_and_then_suspends(host, start, tmp_p
     assert not host.describe(notebook.id)["busy"]
     with attach(host, notebook.id) as later:
         assert later.value("x") == 42
+
+
+def test_a_cell_that_comes_as_a_left_kernel_is_being_suspended_finishes_first(host, start):
+    notebook = start("small", space={"lasting": True})
+    notebook.run("pass")
+    vmm = psutil.Process(host.describe(notebook.id)["pid"])
+
+    with watching(host) as wait_for:
+        vmm.suspend()  # which holds the daemon at the flush before the snapshot
+        notebook.manager.provisioner.detach()
+        while host.describe(notebook.id)["attached"]:
+            pass
+        cell = notebook.submit("print(sum(range(10**7)))")
+        while not host.describe(notebook.id)["busy"]:
+            pass
+        vmm.resume()
+        wait_for(notebook.id, "suspended")
+
+    assert not host.describe(notebook.id)["busy"]
+    assert notebook.finish(cell).stdout == "49999995000000\n"
+    host.do("stop", notebook)
 
 
 def test_a_left_kernel_that_waits_for_input_is_suspended(host, start):
