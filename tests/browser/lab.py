@@ -70,7 +70,8 @@ class Lab:
     def __init__(self, page, server):
         self.page, self.server, self.errors = page, server, []
         page.on("pageerror", self._note_error)
-        self.notebook = page.locator(".jp-NotebookPanel:visible")
+        # A tab in the background may keep its own box, and hide only what is in it.
+        self.notebook = page.locator(".jp-NotebookPanel:has(.jp-Notebook:visible)")
         self.controls = self.notebook.get_by_role("group", name="MicroVM kernel")
         self.state = self.controls.locator(".sk-Status-label")
         self.panel = page.get_by_role("region", name="Kernel Snapshots and Network")

@@ -98,10 +98,10 @@ def test_the_keyboard_is_enough(lab):
     assert lab.value("x") == "1"
 
     toolbar = lab.notebook.get_by_role("toolbar", name="main area")
-    toolbar.get_by_role("button").first.focus()
-    for _ in range(toolbar.get_by_role("button").count()):
+    toolbar.locator('[tabindex="0"]').first.focus()  # Tab lands on the button last used
+    for key in ["ArrowRight"] * 20 + ["ArrowLeft"] * 20:
         if not lab.button("Suspend").evaluate("button => button.matches(':focus')"):
-            press("ArrowRight")
+            press(key)
     press("Enter")
     expect(lab.state).to_have_text("Suspended")
     press("ArrowRight")
@@ -116,7 +116,7 @@ def test_a_rollback_can_be_undone(lab):
     lab.roll_back("earlier")
     assert lab.value("x") == "'before'"
 
-    lab.palette("Show Notifications")
+    lab.page.locator(".jp-Notification-Status").click()
     notice = lab.page.locator(".jp-Notification-List-Item", has_text="Rolled back to “earlier”")
     with lab.posting("rollback"):
         notice.get_by_role("button", name="Undo").click()
@@ -159,7 +159,7 @@ def test_a_refusal_is_shown_whole_and_as_text(lab):
 
 
 def test_the_controls_take_their_colours_from_the_theme(lab):
-    button = lab.panel.get_by_role("button", name="Checkpoint")
+    button = lab.panel.get_by_role("button", name="Checkpoint the kernel")
     expect(button).to_have_css("background-color", "rgb(255, 255, 255)")
 
     lab.palette("Use Theme: JupyterLab Dark")
