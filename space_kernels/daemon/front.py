@@ -74,6 +74,9 @@ class Front:
         elif message.type == "execute_reply":
             self.awaits_input = False
             self._behind.worked()
+        elif message.type == "status":
+            if message.parent.get("msg_type") == "execute_request":  # it may outlast its reply
+                self._behind.worked()
         elif message.type == "execute_input":
             while self._for_next_cell:
                 self.relay.notify(self._for_next_cell.pop(0), message.parent)

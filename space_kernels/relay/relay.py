@@ -20,6 +20,7 @@ MOST_HELD = 16 * 2**20  # by weight, in each channel: once for a guest to come, 
 _LONGEST_ROUTE = 2**12
 _LARGEST_PROMPT = 2**16
 TURN_SECONDS = 0.005  # for each stream, so that a flood cannot starve other kernels
+TRAILING_SECONDS = 10.0  # of silence, after which an answered cell is taken to have no more output
 _RECONNECT_SECONDS = 1.0
 # A message that is malformed, or whose header is too large or deep to quote, costs only itself.
 _UNUSABLE = contextlib.suppress(ValueError, RecursionError)
@@ -81,6 +82,7 @@ class Relay:
         self._unanswered = Unanswered(folder / "unanswered")
         # Cells whose output has not ended. Clients wait for that as well as for the reply.
         self._unfinished = Unanswered(folder / "unfinished")
+        self._cell_heard = self._loop.time()
         self._doubts = Doubts(
             [*self._unanswered.requests.values(), *self._unfinished.requests.values()]
         )
@@ -100,9 +102,14 @@ class Relay:
 
     @property
     def has_work(self) -> bool:
-        return self.has_held or any(
-            s is Stream.SHELL for s, _ in self._unanswered.requests.values()
-        )
+        owed = self._unanswered.requests.values()
+        return self.has_held or any(s is Stream.SHELL for s, _ in owed) or self._output_trails
+
+    @property
+    def _output_trails(self) -> bool:
+        """A reply can overtake its cell's output. Not every kernel ends an aborted cell's."""
+        silence = self._loop.time() - self._cell_heard
+        return bool(self._unfinished.requests) and silence < TRAILING_SECONDS
 
     async def clients_reconnected(self) -> None:
         await asyncio.sleep(self._reconnected - self._loop.time())
@@ -320,6 +327,8 @@ class Relay:
             message.header["session"] = self._session
             message.frames[0] = json.dumps(message.header).encode()
         message.frames[2] += self._salt
+        if message.parent_id in self._unfinished.requests:
+            self._cell_heard = self._loop.time()
         self._observer.kernel_said(message)
         if stream is Stream.IOPUB:
             self.sockets.publish(signed(self._key, message))

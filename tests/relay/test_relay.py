@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 
 import zmq
@@ -11,7 +12,7 @@ from jupyter_client.session import Session
 from space_kernels.link import zmtp
 from space_kernels.link.jupyter import Message, compose
 from space_kernels.link.streams import Stream
-from space_kernels.relay import sockets
+from space_kernels.relay import relay, sockets
 from space_kernels.relay.relay import Relay
 from space_kernels.relay.unanswered import Unanswered
 from tests.relay.rig import KEY, play, read, request
@@ -137,6 +138,46 @@ def test_only_the_sockets_are_given_to_their_owner(monkeypatch):
         assert owners == dict.fromkeys(["shell", "iopub", "stdin", "control", "hb"], 1234)
         assert folder.stat().st_mode & 0o777 == 0o711
         assert {each.stat().st_mode & 0o777 for each in folder.iterdir()} == {0o600}
+
+    play(scene)
+
+
+async def answer_a_cell(rig):
+    shell = rig.client("shell")
+    await request(shell, "execute_request")
+    cell = await rig.requests.get()
+    rig.outgoing[Stream.SHELL].append(compose("execute_reply", {}, "", cell.header, cell.route))
+    rig.relay.pump_soon()
+    await read(shell)
+    return cell
+
+
+def test_a_cell_is_work_until_the_output_that_trails_its_reply_has_ended(monkeypatch):
+    monkeypatch.setattr(relay, "TRAILING_SECONDS", math.inf)
+
+    async def scene(rig):
+        rig.relay.attach(rig)
+        reader = await rig.subscriber()
+        cell = await answer_a_cell(rig)
+        assert rig.relay.has_work
+
+        idle = compose("status", {"execution_state": "idle"}, "", cell.header)
+        rig.outgoing[Stream.IOPUB].append(idle)
+        rig.relay.pump_soon()
+        await read(reader)
+        assert not rig.relay.has_work
+
+    play(scene)
+
+
+def test_an_answered_cell_that_never_goes_idle_does_not_keep_its_kernel_busy(monkeypatch):
+    monkeypatch.setattr(relay, "TRAILING_SECONDS", 0)
+
+    async def scene(rig):
+        rig.relay.attach(rig)
+        await answer_a_cell(rig)
+
+        assert not rig.relay.has_work
 
     play(scene)
 
