@@ -138,6 +138,8 @@ def test_an_open_page_follows_changes_made_elsewhere_and_outlasts_the_server(lab
 
     lab.server.restart()
     expect(lab.state).to_have_text("Suspended")
+    if lab.dialog.filter(has_text="Server Connection Error").count():  # JupyterLab polled meanwhile
+        lab.answer("Close")
     lab.wait_until_idle()
     assert lab.value("x") == "1"
     expect(lab.state).to_have_text("Running")
