@@ -48,7 +48,7 @@ check-bundle: test-packages .venv/dev
 
 # Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile all of it again.
 bytecode: .venv/dev
-	$(BIN)/python -m compileall -q space_kernels tests
+	$(BIN)/python -m compileall -q space_kernels guest tests
 
 test-images: .venv/product
 	scripts/in-parallel '$(BIN)/python -m tests.support.cache' '$(BIN)/python -m tests.kvm_host.parts'

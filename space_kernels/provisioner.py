@@ -13,10 +13,10 @@ from jupyter_client.connect import KernelConnectionInfo
 from jupyter_client.provisioning.provisioner_base import KernelProvisionerBase
 from traitlets import Unicode
 
-from space_kernels import off_limits
-from space_kernels.client import Client, Response, Unreachable
+from space_kernels.client.daemon import Client, Response, Unreachable
+from space_kernels.client.fast_ready import use_fast_ready_clients
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.sdk.clients import use_prompt_clients
+from space_kernels.workspace.host import off_limits
 
 _GRACE_SECONDS = 2.0
 _OUTAGE_SECONDS = 600  # how long a system daemon may take to come back
@@ -40,7 +40,7 @@ class SpaceProvisioner(KernelProvisionerBase):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        use_prompt_clients(self.parent)
+        use_fast_ready_clients(self.parent)
         self._client = Client()
         self._lease: Response | None = None
         self._run = 0

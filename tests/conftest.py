@@ -5,10 +5,11 @@ import contextlib
 import pytest
 from hypothesis import settings
 
-from space_kernels.text import file_tail
+from space_kernels.base.text import file_tail
 from tests.support.host import ALL_SMALL, PROFILES, Host, running_host
 from tests.support.notebook import Notebook
 
+pytest_plugins = ["tests.support.buckets"]
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

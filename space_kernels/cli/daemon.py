@@ -2,9 +2,9 @@
 
 import click
 
+from space_kernels.base.paths import Paths
 from space_kernels.cli.terminal import json_option, say, say_json
-from space_kernels.client import Client
-from space_kernels.paths import Paths
+from space_kernels.client.daemon import Client
 
 
 @click.group()

@@ -6,15 +6,16 @@ from dataclasses import asdict, dataclass
 
 import click
 
-from space_kernels import kernelspecs, programs
+from space_kernels.base import programs
+from space_kernels.base.paths import Paths
 from space_kernels.cli.terminal import json_option, say_json, say_table
-from space_kernels.client import Client
-from space_kernels.config import Config, Profile, load_config
-from space_kernels.egress.namespaces import host_obstacle
+from space_kernels.client.daemon import Client
+from space_kernels.config import kernelspecs
+from space_kernels.config.settings import Config, Profile, load_config
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.images import bootstrap
 from space_kernels.images.library import Library
-from space_kernels.paths import Paths
+from space_kernels.netns.namespaces import host_obstacle
 from space_kernels.vmm import host
 from space_kernels.vmm.choice import check_jail, choose_vmm, find_firecracker
 

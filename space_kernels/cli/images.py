@@ -6,13 +6,13 @@ from pathlib import Path
 
 import click
 
+from space_kernels.base.paths import Paths
+from space_kernels.base.units import format_size
 from space_kernels.cli.terminal import json_option, say, say_json, say_table, step
 from space_kernels.images import requirements as requirement_files
 from space_kernels.images import transfer
 from space_kernels.images.build import build_image, user_recipe
 from space_kernels.images.library import Library
-from space_kernels.paths import Paths
-from space_kernels.units import format_size
 
 _kernel_option = click.option("--kernel", help="The kernelspec in the image. Default: python3.")
 

@@ -3,7 +3,7 @@
 import click
 
 from space_kernels.cli.terminal import json_option, say, say_json, say_table
-from space_kernels.client import Client
+from space_kernels.client.daemon import Client
 
 
 @click.command()

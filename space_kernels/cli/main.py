@@ -5,10 +5,10 @@ from typing import Any
 
 import click
 
+from space_kernels.base.paths import SYSTEM_VARIABLE
 from space_kernels.cli import daemon, doctor, images, kernels, network, run, setup, snapshots
 from space_kernels.cli.terminal import say
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.paths import SYSTEM_VARIABLE
 
 
 class _Commands(click.Group):

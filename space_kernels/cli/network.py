@@ -6,7 +6,7 @@ import sys
 import click
 
 from space_kernels.cli.terminal import say
-from space_kernels.client import Client
+from space_kernels.client.daemon import Client
 
 _kernel = click.argument("kernel")
 _rule = click.argument("rule", nargs=-1, required=True)

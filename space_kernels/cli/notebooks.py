@@ -10,10 +10,10 @@ import nbformat
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
 
-from space_kernels import files
+from space_kernels.base import files
 from space_kernels.cli.terminal import say
-from space_kernels.client import Client
-from space_kernels.config import load_config
+from space_kernels.client.daemon import Client
+from space_kernels.config.settings import load_config
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.sdk.managers import KernelManager
 from space_kernels.sdk.results import output_text

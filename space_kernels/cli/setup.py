@@ -2,15 +2,16 @@
 
 import click
 
-from space_kernels import kernelspecs, programs
+from space_kernels.base import programs
+from space_kernels.base.paths import Paths
+from space_kernels.base.revision import revision
 from space_kernels.cli.terminal import say, step
-from space_kernels.client import Client
-from space_kernels.config import Config, load_config
-from space_kernels.egress.namespaces import host_obstacle
+from space_kernels.client.daemon import Client
+from space_kernels.config import kernelspecs
+from space_kernels.config.settings import Config, load_config
 from space_kernels.images.build import build_image, default_recipe
 from space_kernels.images.library import Library
-from space_kernels.paths import Paths
-from space_kernels.revision import revision
+from space_kernels.netns.namespaces import host_obstacle
 from space_kernels.vmm import host, release
 from space_kernels.vmm.choice import (
     check_jail,

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import click
 
+from space_kernels.base.units import format_size
 from space_kernels.cli.terminal import json_option, say, say_json, say_table
-from space_kernels.client import Client
+from space_kernels.client.daemon import Client
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.units import format_size
 
 _kernel = click.argument("kernel")
 

@@ -10,8 +10,8 @@ import click
 from rich.console import Console
 from rich.text import Text
 
-from space_kernels.programs import Progress
-from space_kernels.text import printable
+from space_kernels.base.programs import Progress
+from space_kernels.base.text import printable
 
 _QUIET_SECONDS = 10
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

@@ -14,14 +14,14 @@ from collections.abc import Callable
 
 from tornado import httpserver, netutil
 
-from space_kernels.config import load_config
-from space_kernels.daemon.activity import Activity
-from space_kernels.daemon.api import application
-from space_kernels.daemon.host import Host, Templates, clear_vms
-from space_kernels.daemon.templates import VmTemplates
+from space_kernels.base.paths import Paths, private_folder
+from space_kernels.base.revision import revision
+from space_kernels.config.settings import load_config
+from space_kernels.daemon.api.handlers import application
+from space_kernels.daemon.api.idle_exit import Activity
+from space_kernels.daemon.daemon import Host, Templates, clear_vms
+from space_kernels.daemon.templates.templates import VmTemplates
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.paths import Paths, private_folder
-from space_kernels.revision import revision
 
 _IDLE_SECONDS = 3600  # then the pools' memory is given back
 _MOST_DESCRIPTORS = 16384  # Firecracker inherits this, and sizes a table by it

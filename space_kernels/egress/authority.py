@@ -11,9 +11,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from space_kernels.base.files import locked, write_atomically
 from space_kernels.egress.addresses import Host
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.files import locked, write_atomically
 
 _PEM = serialization.Encoding.PEM
 _DAY = datetime.timedelta(days=1)

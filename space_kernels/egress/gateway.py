@@ -11,13 +11,12 @@ from dataclasses import replace
 from ipaddress import IPv4Address
 from typing import Any
 
-from space_kernels.egress import flow, layout, resolver
+from space_kernels.egress import connection, resolver
 from space_kernels.egress.access import Access
 from space_kernels.egress.authority import Authority
 from space_kernels.egress.credentials import Credentials
 from space_kernels.egress.decisions import Decision, Decisions, OnBlocked, Refusal
 from space_kernels.egress.dialer import Dialer, connect
-from space_kernels.egress.namespaces import Namespace
 from space_kernels.egress.package_index import PackageIndex
 from space_kernels.egress.policy import Destination, Policy
 from space_kernels.egress.route import Context, Route
@@ -25,6 +24,8 @@ from space_kernels.egress.settings import Settings
 from space_kernels.egress.streams import Tcp, Throttle, accept, both, readable
 from space_kernels.egress.transfer import copy
 from space_kernels.errors import SpaceKernelsError
+from space_kernels.netns import layout
+from space_kernels.netns.namespaces import Namespace
 
 _SO_ORIGINAL_DST = 80
 _CONNECTIONS_A_SECOND, _QUERIES_A_SECOND = 400, 1000
@@ -157,7 +158,7 @@ class Gateway:
                 address in resolver.STAND_INS or str(address) == layout.GATEWAY_ADDRESS
             ):
                 raise Refusal("no name that was looked up has this address")
-            await flow.serve(route, guest)
+            await connection.serve(route, guest)
             return route.hang_up()
         except Refusal as refusal:
             self._decisions.refused(str(route), refusal)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from ipaddress import ip_network
 
 from space_kernels.egress.addresses import Address, Host, Kind, authority
-from space_kernels.egress.paths import possibly_under, surely_under
 from space_kernels.egress.rules import ANY_SITE, EVERYWHERE, WEB_PORTS, WEBSOCKET, Rule, Site
+from space_kernels.egress.url_paths import possibly_under, surely_under
 
 
 @dataclass(frozen=True)

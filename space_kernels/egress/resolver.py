@@ -16,9 +16,9 @@ import dns.rdataclass
 import dns.rdatatype
 import dns.rrset
 
-from space_kernels.egress import layout
 from space_kernels.egress.addresses import parse_name
 from space_kernels.errors import SpaceKernelsError
+from space_kernels.netns import layout
 
 STAND_INS = IPv4Network(layout.STAND_IN_NETWORK)
 LONGEST_QUERY = 512

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ipaddress import IPv6Network, ip_network
 from urllib.parse import quote
 
-from space_kernels import config_values
+from space_kernels.base import values as config_values
 from space_kernels.egress.addresses import (
     Address,
     Kind,
@@ -16,7 +16,7 @@ from space_kernels.egress.addresses import (
     plain,
     range_of,
 )
-from space_kernels.egress.paths import is_ambiguous, surely_under
+from space_kernels.egress.url_paths import is_ambiguous, surely_under
 from space_kernels.errors import SpaceKernelsError
 
 EVERYWHERE = "*"

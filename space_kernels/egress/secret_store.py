@@ -7,7 +7,7 @@ one key, so rotating it cannot leave the secrets behind.
 import time
 from pathlib import Path
 
-from space_kernels import config_values
+from space_kernels.base import values
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.snapshots.bucket import Bucket, Outage
 from space_kernels.snapshots.keys import Key
@@ -110,4 +110,4 @@ class SecretStore:
 
 
 def _path(name: str) -> str:
-    return f"{SECRETS}/{config_values.variable_name(name, 'The name of a secret')}"
+    return f"{SECRETS}/{values.variable_name(name, 'The name of a secret')}"

@@ -6,7 +6,7 @@ import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from space_kernels import config_values
+from space_kernels.base import values
 from space_kernels.egress.policy import Destination
 from space_kernels.egress.rules import EVERYWHERE, Rule, read_rule
 from space_kernels.errors import SpaceKernelsError
@@ -41,8 +41,8 @@ def placeholder(name: str) -> str:
 def read_secrets(value: object, place: str, base: Path) -> tuple[Secret, ...]:
     """Reads a profile's `secrets` table. Files and commands start from the folder `base`."""
     return tuple(
-        _secret(config_values.variable_name(name, f"A name in {place}"), item, place, base)
-        for name, item in config_values.table(value, place).items()
+        _secret(values.variable_name(name, f"A name in {place}"), item, place, base)
+        for name, item in values.table(value, place).items()
     )
 
 
@@ -54,14 +54,14 @@ def _secret(name: str, value: object, parent: str, base: Path) -> Secret:
         raise SpaceKernelsError(
             f"{place} is not a table.", f"{example}, and run: space-kernels secret set {name}"
         )
-    readers: dict[str, config_values.Reader] = {
-        "hosts": config_values.list_of(_host),
-        "env": config_values.variable_name,
-        "file": lambda item, at: base / os.path.expanduser(config_values.text(item, at)),
+    readers: dict[str, values.Reader] = {
+        "hosts": values.list_of(_host),
+        "env": values.variable_name,
+        "file": lambda item, at: base / os.path.expanduser(values.text(item, at)),
         "command": _command,
-        "cache": config_values.duration(can_be_off=True),
+        "cache": values.duration(can_be_off=True),
     }
-    given = config_values.fields(value, place, readers)
+    given = values.fields(value, place, readers)
     if not given.get("hosts"):
         raise SpaceKernelsError(f"{place} names no hosts.", f"{example}.")
     if len(given.keys() & {"env", "file", "command"}) > 1:
@@ -72,9 +72,9 @@ def _secret(name: str, value: object, parent: str, base: Path) -> Secret:
 def _host(value: object, place: str) -> Rule:
     rule = read_rule(value, place)
     if rule.host == EVERYWHERE or not isinstance(rule.host, str):
-        raise config_values.wrong(value, place, "the name of a host that may see the secret")
+        raise values.wrong(value, place, "the name of a host that may see the secret")
     if rule.limits_requests or rule.pass_through:
-        raise config_values.wrong(value, place, "only a name and ports; limit requests in `allow`")
+        raise values.wrong(value, place, "only a name and ports; limit requests in `allow`")
     return rule
 
 

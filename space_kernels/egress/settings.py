@@ -8,7 +8,8 @@ from ipaddress import ip_address, ip_network
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from space_kernels import config_values
+from space_kernels.base import values
+from space_kernels.base.units import GIB, MIB
 from space_kernels.egress.addresses import (
     Address,
     Host,
@@ -17,7 +18,6 @@ from space_kernels.egress.addresses import (
     parse_written_name,
 )
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.units import GIB, MIB
 
 
 @dataclass(frozen=True)
@@ -41,15 +41,15 @@ class Settings:
 
 def read_network(value: object, place: str, base: Path) -> Settings:
     """`base` is the folder that relative paths start from."""
-    readers: dict[str, config_values.Reader] = {
+    readers: dict[str, values.Reader] = {
         "hosts": _hosts,
-        "ca_file": lambda item, at: base / os.path.expanduser(config_values.text(item, at)),
+        "ca_file": lambda item, at: base / os.path.expanduser(values.text(item, at)),
         "proxy": read_proxy,
-        "max_connections": config_values.whole_number(1, 65535),
-        "bandwidth": config_values.size(MIB),
-        "unsafe_public_ranges": config_values.list_of(_network),
+        "max_connections": values.whole_number(1, 65535),
+        "bandwidth": values.size(MIB),
+        "unsafe_public_ranges": values.list_of(_network),
     }
-    return Settings(**config_values.fields(value, place, readers))
+    return Settings(**values.fields(value, place, readers))
 
 
 def read_proxy(value: object, place: str) -> Proxy:
@@ -102,15 +102,15 @@ def _excepted(entry: str, host: Host, port: int) -> bool:
 
 def _hosts(value: object, place: str) -> dict[str, Address]:
     hosts = {}
-    for written, item in config_values.table(value, place).items():
+    for written, item in values.table(value, place).items():
         name = parse_written_name(written)
         if name is None:
-            raise config_values.wrong(written, f"A name in {place}", 'a name such as "db.local"')
+            raise values.wrong(written, f"A name in {place}", 'a name such as "db.local"')
         try:
             hosts[name] = ip_address(str(item).strip())
         except ValueError:
             expected = 'an address, with both it and the name in quotes: "db.local" = "127.0.0.1"'
-            raise config_values.wrong(item, f"{place}.{written}", expected) from None
+            raise values.wrong(item, f"{place}.{written}", expected) from None
     return hosts
 
 
@@ -118,4 +118,4 @@ def _network(value: object, place: str) -> Network:
     try:
         return ip_network(str(value).strip())
     except ValueError:
-        raise config_values.wrong(value, place, 'a network, such as "192.0.2.0/24"') from None
+        raise values.wrong(value, place, 'a network, such as "192.0.2.0/24"') from None

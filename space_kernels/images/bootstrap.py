@@ -6,13 +6,14 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from space_kernels import programs
+from space_kernels.base import programs
+from space_kernels.base.paths import shipped
+from space_kernels.base.programs import Progress
+from space_kernels.base.text import last_lines
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.images import host_settings
-from space_kernels.programs import Progress
-from space_kernels.text import last_lines
 
-RECIPES = Path(__file__).parent / "recipes"
+RECIPES = shipped("images")
 # lz4 costs a guest the least time to read, which matters most under emulation.
 _SQUASH_OPTIONS = ("-comp", "lz4", "-no-xattrs", "-quiet", "-no-progress", "-root-mode", "755")
 _KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")

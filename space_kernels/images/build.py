@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from space_kernels.base.programs import Progress
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.images import bootstrap, host_settings, runtime, unpacked
 from space_kernels.images.kernelspec import find_kernel
 from space_kernels.images.library import Image, Library
 from space_kernels.images.requirements import Attachments
-from space_kernels.programs import Progress
 
 SEARCH_PATH = "/opt/space/python/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _ENVIRONMENT = {"PATH": SEARCH_PATH, "VIRTUAL_ENV": "/opt/space/python"}

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from space_kernels import programs
+from space_kernels.base import programs
 
 SUITE = "trixie"
 _SUITE_OF_LABEL = {"Debian": SUITE, "Debian-Security": f"{SUITE}-security"}

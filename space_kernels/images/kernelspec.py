@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from space_kernels import programs
+from space_kernels.base import programs
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.images.library import GuestKernel
 

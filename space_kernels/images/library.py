@@ -12,9 +12,9 @@ from pathlib import Path
 
 import msgspec
 
-from space_kernels import files
+from space_kernels.base import files
+from space_kernels.base.paths import private_folder
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.paths import private_folder
 
 FORMAT = 1
 FILES = ("vmlinux", "initramfs", "agent.disk", "root.disk")

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from space_kernels.base.text import decode_file
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.text import decode_file
 
 # The name under which each local file or folder is copied into the build.
 Attachments = dict[str, Path]

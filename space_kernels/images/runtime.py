@@ -10,8 +10,8 @@ import tarfile
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
+from space_kernels.base.programs import Progress
 from space_kernels.images import bootstrap, cpio, unpacked
-from space_kernels.programs import Progress
 
 if sys.version_info >= (3, 14):
     from compression import zstd

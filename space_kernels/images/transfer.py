@@ -5,12 +5,12 @@ import shutil
 import tarfile
 from pathlib import Path
 
-from space_kernels import files, programs
+from space_kernels.base import files, programs
+from space_kernels.base.programs import Progress
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.images import bootstrap, runtime
 from space_kernels.images.kernelspec import find_kernel
 from space_kernels.images.library import FILES, MANIFEST, Image, Library, read_manifest
-from space_kernels.programs import Progress
 
 _OURS = "space-kernels-image.json"  # Docker's archives have a manifest.json of their own
 _TRANSPORTS = ("docker://", "oci:", "oci-archive:", "docker-archive:", "containers-storage:")

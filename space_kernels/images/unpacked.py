@@ -9,9 +9,9 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from space_kernels import programs
+from space_kernels.base import programs
+from space_kernels.base.programs import Progress
 from space_kernels.images import bootstrap, host_settings
-from space_kernels.programs import Progress
 
 _LIBRARIES = "usr/lib/x86_64-linux-gnu"
 _PYTHON = "usr/bin/python3"

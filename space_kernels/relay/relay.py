@@ -9,10 +9,10 @@ from typing import Any, Protocol
 
 from space_kernels.link.jupyter import DELIMITER, Message, compose, error_content
 from space_kernels.link.streams import MessageTooLargeError, Stream
-from space_kernels.relay.doubts import PROBE_SESSION, Doubts, is_idle
+from space_kernels.relay.journal import Journal, weight
+from space_kernels.relay.lost_requests import PROBE_SESSION, LostRequests, is_idle
 from space_kernels.relay.signing import new_salt, signed, verified
 from space_kernels.relay.sockets import LARGEST_FROM_CLIENT, ClientSockets
-from space_kernels.relay.unanswered import Unanswered, weight
 
 _REQUESTS = {Stream.CONTROL: "control", Stream.STDIN: "stdin", Stream.SHELL: "shell"}
 _CHANNELS = _REQUESTS | {Stream.IOPUB: "iopub"}
@@ -79,18 +79,18 @@ class Relay:
         # Clients of an earlier daemon need a moment to find the new sockets.
         self._reconnected = self._loop.time() + (_RECONNECT_SECONDS if folder.exists() else 0)
         self.sockets = ClientSockets(folder, self.pump_soon, owner)
-        self._unanswered = Unanswered(folder / "unanswered")
+        self._unanswered = Journal(folder / "unanswered")
         # Cells whose output has not ended. Clients wait for that as well as for the reply.
-        self._unfinished = Unanswered(folder / "unfinished")
+        self._unfinished = Journal(folder / "unfinished")
         self._cell_heard = self._loop.time()
-        self._doubts = Doubts(
+        self._lost_requests = LostRequests(
             [*self._unanswered.requests.values(), *self._unfinished.requests.values()]
         )
         self._returning: asyncio.TimerHandle | None = None
         if self._loop.time() < self._reconnected:
             self._returning = self._loop.call_at(self._reconnected, self._clients_returned)
         # Those that wait for a guest. Their code went with the last daemon.
-        self._waiting = Unanswered(folder / "waiting")
+        self._waiting = Journal(folder / "waiting")
         sent = self._unanswered.requests
         if lost := [each for each in self._waiting.take_all() if each[1].id not in sent]:
             text = "The daemon stopped before this request reached the kernel. Send it again."
@@ -123,7 +123,7 @@ class Relay:
         # A rewound guest repeats what its snapshot had not yet sent, and Jupyter's clients raise
         # an error on a signature that they have seen before.
         self._salt = new_salt()
-        for stream, probe in self._doubts.new_probes():
+        for stream, probe in self._lost_requests.new_probes():
             guest.send(stream, probe)
         self.pump_soon()
 
@@ -173,7 +173,7 @@ class Relay:
     def forget_unanswered(self) -> None:
         self._unanswered.take_all()
         self._unfinished.take_all()
-        self._doubts = Doubts([])
+        self._lost_requests = LostRequests([])
         self.pump_soon()
 
     def _refuse_all(self, requests: list[tuple[Stream, Message]], name: str, text: str) -> None:
@@ -341,7 +341,7 @@ class Relay:
 
     def _settle(self, stream: Stream, answer: Message) -> None:
         """The kernel has got as far as a probe, so what is still owed from before it is lost."""
-        for id_ in self._doubts.settled_by(stream, answer):
+        for id_ in self._lost_requests.settled_by(stream, answer):
             if owed := self._unanswered.requests.get(id_):
                 self._refuse_all([owed], "ReplyLost", _LOST)
             else:

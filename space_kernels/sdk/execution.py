@@ -9,7 +9,7 @@ from typing import Any
 
 from nbformat import NotebookNode
 
-from space_kernels.client import Unreachable
+from space_kernels.client.daemon import Unreachable
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.link.jupyter import Message, json_object
 from space_kernels.sdk.channels import Channels

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal, ParamSpec, Self
 
-from space_kernels.client import Client
+from space_kernels.client.daemon import Client
 from space_kernels.errors import BadInput, SpaceKernelsError
 from space_kernels.provisioner import launch_request
 from space_kernels.sdk.execution import Execution, OnOutput

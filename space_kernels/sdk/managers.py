@@ -7,13 +7,13 @@ import zmq.asyncio
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 
+from space_kernels.client.fast_ready import FastReadyAsyncClient
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.sdk.clients import PromptAsyncClient
 from space_kernels.sdk.limits import Workspace, limits
 from space_kernels.sdk.remote import Remote
 
 
-class _ManagedClient(PromptAsyncClient):
+class _ManagedClient(FastReadyAsyncClient):
     """Has no thread or context of its own: nbclient abandons it if it was handed the manager."""
 
     def _context_default(self) -> zmq.asyncio.Context:

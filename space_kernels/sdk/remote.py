@@ -5,7 +5,7 @@ import logging
 import signal
 from typing import Any
 
-from space_kernels.client import Client, Response, Unreachable
+from space_kernels.client.daemon import Client, Response, Unreachable
 from space_kernels.errors import NotFound, SpaceKernelsError
 
 log = logging.getLogger("space_kernels")

@@ -9,18 +9,18 @@ from jupyter_server.gateway.managers import GatewayMappingKernelManager
 from jupyter_server.serverapp import ServerApp
 from traitlets import Bool
 
-from space_kernels.client import Client
+from space_kernels.client.daemon import Client
 from space_kernels.server import compulsory, metrics
-from space_kernels.server.extending import extend, subclass
+from space_kernels.server.events import News
 from space_kernels.server.fail_closed import fatal_if_compulsory
 from space_kernels.server.forks import Forks
 from space_kernels.server.handlers import ROUTES
-from space_kernels.server.keeper import Keeper
 from space_kernels.server.kernels import Kernels
 from space_kernels.server.labels import Place
-from space_kernels.server.news import News
-from space_kernels.server.presence import Presence
+from space_kernels.server.mixins import extend, subclass
 from space_kernels.server.renames import Contents
+from space_kernels.server.server_lock import Presence
+from space_kernels.server.session_sync import Keeper
 from space_kernels.server.sessions import Sessions
 from space_kernels.server.specs import Offer, OfferedSpecs
 from space_kernels.server.websocket import PromptConnection

@@ -8,11 +8,11 @@ import uuid
 from jupyter_core.utils import ensure_async
 from jupyter_server.services.contents.manager import ContentsManager
 
-from space_kernels.client import Client
+from space_kernels.client.daemon import Client
 from space_kernels.errors import BadInput, NotFound, SpaceKernelsError
-from space_kernels.server.keeper import Keeper
 from space_kernels.server.kernels import Kernels
 from space_kernels.server.labels import Session
+from space_kernels.server.session_sync import Keeper
 
 
 class Conflict(SpaceKernelsError):

@@ -10,7 +10,7 @@ from jupyter_server.auth.decorator import authorized
 from jupyter_server.base.handlers import APIHandler
 from tornado import web
 
-from space_kernels.client import Client
+from space_kernels.client.daemon import Client
 from space_kernels.errors import BadInput, NotFound, NotPermitted, SpaceKernelsError
 from space_kernels.server import models
 from space_kernels.server.forks import Conflict, Forks

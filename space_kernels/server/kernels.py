@@ -13,11 +13,11 @@ from jupyter_core.utils import ensure_async
 from jupyter_server.prometheus.metrics import KERNEL_CURRENTLY_RUNNING_TOTAL
 from jupyter_server.services.kernels.kernelmanager import MappingKernelManager
 
-from space_kernels.client import Client
+from space_kernels.client.daemon import Client
 from space_kernels.errors import NotFound, SpaceKernelsError
 from space_kernels.provisioner import SpaceProvisioner
 from space_kernels.server import metrics
-from space_kernels.server.news import News
+from space_kernels.server.events import News
 from space_kernels.server.specs import is_sandboxed
 
 # The culler ends in the same `shutdown_kernel` as a user's Shut Down.

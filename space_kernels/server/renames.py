@@ -8,7 +8,7 @@ from jupyter_core.utils import ensure_async
 from jupyter_server.services.contents.manager import ContentsManager
 from jupyter_server.utils import ApiPath, to_os_path
 
-from space_kernels.client import Client
+from space_kernels.client.daemon import Client
 from space_kernels.server.errand import Errand
 from space_kernels.server.kernels import Kernels
 from space_kernels.server.sessions import Sessions

@@ -4,8 +4,8 @@ from typing import Any
 
 from jupyter_server.services.sessions.sessionmanager import SessionManager
 
-from space_kernels.server.keeper import Keeper
 from space_kernels.server.kernels import Kernels
+from space_kernels.server.session_sync import Keeper
 from space_kernels.server.specs import Offer
 
 

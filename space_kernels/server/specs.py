@@ -7,8 +7,8 @@ from typing import Any
 
 from jupyter_client.kernelspec import KernelSpecManager
 
-from space_kernels import kernelspecs
-from space_kernels.client import Client
+from space_kernels.client.daemon import Client
+from space_kernels.config import kernelspecs
 from space_kernels.server.errand import Errand
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from space_kernels import config_values as values
+from space_kernels.base import values
+from space_kernels.base.units import GIB, MIB
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.units import GIB, MIB
 
 _SHORTEST_LEASE = 5
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from space_kernels.egress.namespaces import Namespace
+from space_kernels.netns.namespaces import Namespace
 from space_kernels.vmm.memory_file import MemoryFile, RamFiles
 from space_kernels.vmm.process import Process, spawn
 

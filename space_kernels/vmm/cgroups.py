@@ -7,8 +7,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from space_kernels.base.units import MIB
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.units import MIB
 
 _CONTROLLERS = ("cpu", "memory", "pids")
 _LEAF, _VMS = "daemon", "space-kernels-vms"

@@ -6,10 +6,10 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from space_kernels import files, programs
-from space_kernels.config import Config
+from space_kernels.base import files, programs
+from space_kernels.base.paths import Paths
+from space_kernels.config.settings import Config
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.paths import Paths
 from space_kernels.vmm import base, cgroups, firecracker, host, release
 from space_kernels.vmm import firecracker_versions as versions
 from space_kernels.vmm.jail import Jails

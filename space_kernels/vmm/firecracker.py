@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from space_kernels.egress import layout
+from space_kernels.base.units import MIB
 from space_kernels.link.endpoint import VSOCK_PORT
-from space_kernels.units import MIB
+from space_kernels.netns import layout
 from space_kernels.vmm import base, host, jail
 from space_kernels.vmm import firecracker_versions as versions
 from space_kernels.vmm.base import Setting, Shape

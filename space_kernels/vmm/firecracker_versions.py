@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
+from space_kernels.base.units import GIB
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.units import GIB
 from space_kernels.vmm.base import MEMORY, STATE
 
 Version = tuple[int, int, int]

@@ -6,8 +6,8 @@ import platform
 import re
 from pathlib import Path
 
+from space_kernels.base.units import format_size
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.units import format_size
 
 # The other flags are Linux's own labels, which come and go with its patches.
 _INSTRUCTIONS = re.compile("aes|amx|avx|bmi|f16c|fma|gfni|pku|rdseed|sha|ss+e|vaes|xsave")

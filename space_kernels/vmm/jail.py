@@ -18,11 +18,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from space_kernels.egress import layout
-from space_kernels.egress import namespace_helper as net
+from space_kernels.base.paths import Paths
+from space_kernels.base.units import MIB
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.paths import Paths
-from space_kernels.units import MIB
+from space_kernels.netns import helper as net
+from space_kernels.netns import layout
 from space_kernels.vmm import base, cgroups, mounts, process
 
 UIDS = 2**16

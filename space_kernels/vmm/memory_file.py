@@ -6,9 +6,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from space_kernels import files
+from space_kernels.base import files
+from space_kernels.base.threads import in_own_thread
 from space_kernels.vmm import mounts
-from space_kernels.vmm.threads import in_own_thread
 
 PAGE = 4096
 

@@ -4,7 +4,7 @@ import ctypes
 import os
 from pathlib import Path
 
-from space_kernels.egress.namespace_helper import check, libc
+from space_kernels.netns.helper import check, libc
 
 _CLONE_FS, _CLONE_NEWNS = 0x200, 0x20000
 _RDONLY, _NOSUID, _NODEV, _NOEXEC, _REMOUNT = 1, 2, 4, 8, 32

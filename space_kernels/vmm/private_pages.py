@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from space_kernels import files
+from space_kernels.base import files
 from space_kernels.vmm.memory_file import PAGE
 
 # The top byte of a pagemap entry has: 0x80 present, 0x40 swapped, 0x20 still the file's own page.

@@ -13,10 +13,10 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from space_kernels.base.text import last_lines
+from space_kernels.base.threads import run_to_its_end
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.text import last_lines
 from space_kernels.vmm import cgroups
-from space_kernels.vmm.threads import run_to_its_end
 
 JAIL = "jail"  # in the folder of a jailed VM, where its root was mounted
 _RECORD, _CONSOLE = "pid", "console"

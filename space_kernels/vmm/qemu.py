@@ -10,7 +10,7 @@ import socket
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from space_kernels.egress import layout
+from space_kernels.netns import layout
 from space_kernels.vmm import base, host, private_pages
 from space_kernels.vmm.base import Setting, Shape
 from space_kernels.vmm.process import Process

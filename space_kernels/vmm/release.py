@@ -7,7 +7,7 @@ import tarfile
 import urllib.request
 from pathlib import Path
 
-from space_kernels import files
+from space_kernels.base import files
 from space_kernels.errors import SpaceKernelsError
 
 VERSION = "1.18.0"

@@ -6,11 +6,11 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from space_kernels.paths import private_folder
-from space_kernels.text import last_lines
-from space_kernels.units import MIB
+from space_kernels.base.paths import private_folder
+from space_kernels.base.text import last_lines
+from space_kernels.base.threads import in_own_thread
+from space_kernels.base.units import MIB
 from space_kernels.vmm import base, firecracker, jail, process
-from space_kernels.vmm.threads import in_own_thread
 
 _SECONDS = 45
 _SHAPE = base.Shape(1, 192 * MIB, network=False)

@@ -7,7 +7,7 @@ import json
 import os
 import tempfile
 
-from space_kernels.revision import revision
+from space_kernels.base.revision import revision
 from space_kernels.vmm.host import cpu
 from tests.bench import files, latency, neighbours, proxy, snapshots, throughput
 from tests.bench.measure import FEW_ROUNDS, TARGETS, Plan, as_line

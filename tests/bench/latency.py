@@ -11,7 +11,7 @@ import psutil
 from jupyter_client import AsyncKernelManager
 from nbclient import NotebookClient
 
-from space_kernels.sdk.clients import PromptAsyncClient
+from space_kernels.client.fast_ready import FastReadyAsyncClient
 from tests.bench.kernels import LOCAL, Stopwatch, outputs_of, settle, started, timed_reply
 from tests.bench.measure import compared, in_turns, summary
 
@@ -125,7 +125,7 @@ def plots(host, plan):
 
 
 class _PromptManager(AsyncKernelManager):
-    client_factory = PromptAsyncClient
+    client_factory = FastReadyAsyncClient
 
 
 def notebooks(host, plan):

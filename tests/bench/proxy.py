@@ -20,10 +20,10 @@ from pathlib import Path
 from space_kernels.egress.authority import Authority
 from space_kernels.egress.credentials import Credentials
 from space_kernels.egress.gateway import Gateway
-from space_kernels.egress.namespaces import Namespaces
 from space_kernels.egress.policy import Policy
 from space_kernels.egress.rules import read_rule
 from space_kernels.egress.settings import read_network
+from space_kernels.netns.namespaces import Namespaces
 from tests.egress.world import Loop, World, plug_in
 
 HOST, PORTS = "allowed.test", {"https": 9443, "http": 9080}

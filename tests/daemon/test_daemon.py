@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 from space_kernels import SpaceKernelsError
-from space_kernels.daemon.activity import Activity
-from space_kernels.daemon.service import resolve_id
-from space_kernels.paths import Paths, private_folder
+from space_kernels.base.paths import Paths, private_folder
+from space_kernels.daemon.api.idle_exit import Activity
+from space_kernels.daemon.users.kernels import resolve_id
 from tests.support.events import wait_for_exit
 from tests.support.host import Host, running_host
 from tests.support.notebook import Notebook

@@ -10,9 +10,9 @@ import requests
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from space_kernels.config import parse_config
-from space_kernels.paths import Paths
-from space_kernels.units import GIB
+from space_kernels.base.paths import Paths
+from space_kernels.base.units import GIB
+from space_kernels.config.settings import parse_config
 from tests.deploy.chart import CHART, REQUIRED, helm_template, render, singleuser
 from tests.support.machine import Machine
 from tests.support.tools import tool

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from space_kernels.units import GIB
+from space_kernels.base.units import GIB
 from tests.deploy.node import Cluster, Pod
 from tests.support.machine import Machine
 

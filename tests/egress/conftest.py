@@ -10,11 +10,11 @@ import pytest
 from space_kernels.egress.authority import Authority, trust_variables
 from space_kernels.egress.credentials import Credentials
 from space_kernels.egress.gateway import Gateway
-from space_kernels.egress.namespaces import Namespaces
 from space_kernels.egress.policy import Policy
 from space_kernels.egress.rules import read_rule
 from space_kernels.egress.secrets import read_secrets
 from space_kernels.egress.settings import read_network
+from space_kernels.netns.namespaces import Namespaces
 from tests.egress.world import Loop, World, plug_in
 
 PATIENCE = 20

@@ -10,8 +10,8 @@ import dns.message
 import dns.query
 import pytest
 
-from space_kernels.egress import layout
 from space_kernels.errors import SpaceKernelsError
+from space_kernels.netns import layout
 
 
 def echoes(sock, data=b"ping"):

@@ -6,7 +6,8 @@ import os
 
 import pytest
 
-from space_kernels.egress import exchange, flow
+from space_kernels.egress import connection as flow
+from space_kernels.egress import http as exchange
 
 
 def send(kernel, data, port=80):

@@ -134,7 +134,8 @@ def test_no_proxy_is_honoured(no_proxy, host, direct):
 def test_the_config_readers_load_no_heavy_library():
     script = """if True:
         import sys
-        from space_kernels.egress import layout, policy, rules, secrets, settings
+        from space_kernels.egress import policy, rules, secrets, settings
+        from space_kernels.netns import layout
         print(*{"asyncio", "cryptography", "dns", "h11", "idna"} & sys.modules.keys(), end="")
     """
     root = Path(__file__).parents[2]

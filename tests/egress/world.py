@@ -24,9 +24,9 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from ipaddress import ip_address
 
-from space_kernels import programs
-from space_kernels.egress import layout
+from space_kernels.base import programs
 from space_kernels.egress.authority import Authority
+from space_kernels.netns import layout
 from tests.egress import servers
 
 # A range for documentation, which the config tells the gateway to treat as public.

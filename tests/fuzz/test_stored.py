@@ -12,12 +12,12 @@ import pytest
 from hypothesis import strategies as st
 
 from space_kernels import SpaceKernelsError
-from space_kernels.config import parse_config
-from space_kernels.daemon import stored
-from space_kernels.daemon.marks import AdoptedEndpoint
+from space_kernels.config.settings import parse_config
+from space_kernels.daemon.link.offsets import AdoptedEndpoint
+from space_kernels.daemon.storage import formats
 from space_kernels.egress.rules import read_rule
 from space_kernels.images.library import read_manifest
-from space_kernels.relay.unanswered import Unanswered
+from space_kernels.relay.journal import Journal
 from space_kernels.snapshots.manifest import snapshot_name
 from tests.fuzz.inputs import NASTY, SCALARS, altered, damaged, each_replaced, fuzzed, values
 from tests.snapshots.support import Rig, noise
@@ -76,9 +76,9 @@ IMAGE = {
     "sha256": {"vmlinux": "00"},
     "recipe": "",
 }
-MOMENT = (Path(__file__).parents[1] / "daemon/format-1/moment").read_bytes()
-RECORD = stored.encode(
-    stored.Record("k", "", "f", 0, stored.decode(MOMENT, stored.Moment).blueprint)
+MOMENT = (Path(__file__).parents[1] / "daemon/storage/format-1/moment").read_bytes()
+RECORD = formats.encode(
+    formats.Record("k", "", "f", 0, formats.decode(MOMENT, formats.SnapshotMeta).blueprint)
 )
 PACKED = values(SCALARS | st.none() | st.binary(max_size=9))
 
@@ -109,7 +109,7 @@ def spoilt_pack(data):
 def test_the_samples_are_valid_before_they_are_spoilt():
     assert parse_config(config_file(CONFIG), Path("/etc")).profile("p").vcpus == 1
     assert read_manifest(json.dumps(IMAGE).encode(), "It").kernel.language == "R"
-    assert stored.decode(RECORD, stored.Record).id == "k"
+    assert formats.decode(RECORD, formats.Record).id == "k"
 
 
 @fuzzed(altered(CONFIG, values()).map(config_file) | damaged(config_file(CONFIG)))
@@ -178,14 +178,14 @@ def test_an_image_manifest_that_breaks_the_decoder_is_called_damaged(data):
 )
 def test_a_damaged_record_is_called_damaged(data):
     with pytest.raises(SpaceKernelsError, match="damaged"):
-        stored.decode(data, stored.Moment)
+        formats.decode(data, formats.SnapshotMeta)
 
 
 @fuzzed(spoilt_pack(MOMENT), spoilt_pack(RECORD))
 def test_any_stored_record_is_read_or_refused(moment, record):
-    for data, kind in ((moment, stored.Moment), (record, stored.Record)):
+    for data, kind in ((moment, formats.SnapshotMeta), (record, formats.Record)):
         with REFUSED:
-            assert isinstance(stored.decode(data, kind), kind)
+            assert isinstance(formats.decode(data, kind), kind)
 
 
 def uses_of_a_spoilt_manifest(home, spoil):
@@ -235,5 +235,5 @@ def test_a_damaged_journal_or_marks_file_does_not_stop_the_next_daemon(journal, 
         Path(folder, "journal").write_bytes(journal + b"\n" + JOURNAL)
 
         AdoptedEndpoint(Path(folder)).greet()
-        with contextlib.closing(Unanswered(Path(folder, "journal"))) as requests:
+        with contextlib.closing(Journal(Path(folder, "journal"))) as requests:
             assert "a" in requests.requests

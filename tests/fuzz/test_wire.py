@@ -10,18 +10,18 @@ from types import SimpleNamespace
 
 from hypothesis import strategies as st
 
-from space_kernels.daemon import stored
-from space_kernels.daemon.front import Front
-from space_kernels.daemon.marks import AdoptedEndpoint, Marks
+from space_kernels.daemon.kernel.clients import Front
+from space_kernels.daemon.link.offsets import AdoptedEndpoint, Marks
+from space_kernels.daemon.storage import formats
 from space_kernels.link import zmtp
 from space_kernels.link.endpoint import GuestEndpoint, HostEndpoint
 from space_kernels.link.jupyter import DELIMITER, compose
 from space_kernels.link.streams import WINDOW, LinkError, Stream
 from space_kernels.workspace import calls
-from space_kernels.workspace.server import WorkspaceServer
+from space_kernels.workspace.host.server import WorkspaceServer
+from tests.end_to_end.limits import scripted
 from tests.fuzz.inputs import SCALARS, altered, damaged, fuzzed, values
 from tests.fuzz.test_stored import RECORD
-from tests.limits import scripted
 
 JSON = values(SCALARS | st.none() | st.sampled_from(["\ud800", "é" * 20_000, 10**400]))
 CUTS = st.integers(1, 300)
@@ -143,7 +143,7 @@ def jupyter_messages(*kinds):
 )
 def test_any_jupyter_message_costs_only_itself(from_client, from_guest, asleep):
     async def script(vm):
-        record, nothing = stored.decode(RECORD, stored.Record), lambda: None
+        record, nothing = formats.decode(RECORD, formats.Record), lambda: None
         kernel = SimpleNamespace(asleep=asleep, worked=nothing, wanted=nothing)
         kernel.shut_down_asleep = nothing
         front = Front(record, vm.folder, kernel)

@@ -15,7 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from space_kernels import files, programs
+from space_kernels.base import files, programs
 from space_kernels.images import cpio
 from space_kernels.images.build import SEARCH_PATH
 from space_kernels.vmm import base, host, qemu, release
@@ -57,7 +57,7 @@ def stage_image_packages(folder):
 
 
 def stage(folder, arguments):
-    for name in ("space_kernels", "tests", "examples"):
+    for name in ("space_kernels", "guest", "images", "tests", "examples"):
         ignored = shutil.ignore_patterns("__pycache__")
         shutil.copytree(REPOSITORY / name, folder / "repo" / name, ignore=ignored)
     shutil.copy(REPOSITORY / "pyproject.toml", folder / "repo")

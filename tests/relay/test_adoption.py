@@ -10,9 +10,9 @@ import pytest
 import zmq
 import zmq.asyncio
 
-from space_kernels.config import Profile
-from space_kernels.daemon.sandbox import Sandbox
-from space_kernels.daemon.startup import Startup
+from space_kernels.config.settings import Profile
+from space_kernels.daemon.vm.kernel_setup import Startup
+from space_kernels.daemon.vm.sandbox import Sandbox
 from space_kernels.link.jupyter import compose
 from space_kernels.link.streams import Stream
 from space_kernels.relay.relay import Relay

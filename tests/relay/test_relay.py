@@ -13,8 +13,8 @@ from space_kernels.link import zmtp
 from space_kernels.link.jupyter import Message, compose
 from space_kernels.link.streams import Stream
 from space_kernels.relay import relay, sockets
+from space_kernels.relay.journal import Journal
 from space_kernels.relay.relay import Relay
-from space_kernels.relay.unanswered import Unanswered
 from tests.relay.rig import KEY, play, read, request
 
 
@@ -245,7 +245,7 @@ def test_the_commands_of_zmtp_3_1_are_understood():
 
 
 def test_the_journal_stays_small_behind_a_request_that_is_never_answered(tmp_path):
-    journal = Unanswered(tmp_path / "journal")
+    journal = Journal(tmp_path / "journal")
     stuck, *others = (compose("execute_request", {"code": "private"}, "") for _ in range(2000))
 
     journal.add(Stream.SHELL, stuck)
@@ -256,5 +256,5 @@ def test_the_journal_stays_small_behind_a_request_that_is_never_answered(tmp_pat
     journal.close()
 
     assert (tmp_path / "journal").stat().st_size < 100_000
-    with contextlib.closing(Unanswered(tmp_path / "journal")) as reopened:
+    with contextlib.closing(Journal(tmp_path / "journal")) as reopened:
         assert [(id_, m.content) for id_, (_, m) in reopened.requests.items()] == [(stuck.id, {})]

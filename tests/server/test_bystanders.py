@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from space_kernels.paths import Paths
+from space_kernels.base.paths import Paths
 from tests.server.support import environment_under
 from tests.support.server import API, Server
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.end_to_end.test_install import REPOSITORY, build_wheel
 from tests.server.support import SMALL, environment_under
 from tests.support.server import API, Server
 from tests.support.system import running_system
-from tests.test_install import REPOSITORY, build_wheel
 
 
 @pytest.mark.native

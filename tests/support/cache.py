@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from space_kernels import files
+from space_kernels.base import files
 from space_kernels.images.build import build_image, default_recipe
 from space_kernels.images.library import Library
 

@@ -11,18 +11,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
-from space_kernels.config import Profile
-from space_kernels.daemon import adoption, api
-from space_kernels.daemon.caretaker import Caretaker
+from space_kernels.base.paths import Paths
+from space_kernels.config.settings import Profile
+from space_kernels.daemon.api import handlers
+from space_kernels.daemon.kernel.timers import Caretaker
 from space_kernels.daemon.main import run_daemon
-from space_kernels.daemon.networks import Networks
-from space_kernels.daemon.records import Records
-from space_kernels.daemon.sandbox import Sandbox
-from space_kernels.daemon.startup import Startup
-from space_kernels.daemon.templates import VmTemplates
+from space_kernels.daemon.network import Networks
+from space_kernels.daemon.storage.kernel_table import Records
+from space_kernels.daemon.templates.templates import VmTemplates
+from space_kernels.daemon.vm import adoption
+from space_kernels.daemon.vm.kernel_setup import Startup
+from space_kernels.daemon.vm.sandbox import Sandbox
 from space_kernels.images.library import GuestKernel
 from space_kernels.link.streams import Stream
-from space_kernels.paths import Paths
 from space_kernels.snapshots.catalog import Catalog
 from space_kernels.snapshots.store import Store
 from space_kernels.vmm.base import LINK_SOCKET
@@ -172,7 +173,7 @@ if __name__ == "__main__":
         fill_disk,
         die_at,
     ):
-        setattr(api.Call, f"_call_{call.__name__}", call)
+        setattr(handlers.Call, f"_call_{call.__name__}", call)
     for owner, name in STEPS:
         setattr(owner, name, with_faults(getattr(owner, name)))
     if sys.argv[1] == "process":  # it has no snapshots, so a kernel that is left just runs on

@@ -12,10 +12,11 @@ from pathlib import Path
 
 import psutil
 
-from space_kernels import SpaceKernelsError, kernelspecs
-from space_kernels.client import Client
-from space_kernels.config import load_config
-from space_kernels.paths import Paths
+from space_kernels import SpaceKernelsError
+from space_kernels.base.paths import Paths
+from space_kernels.client.daemon import Client
+from space_kernels.config import kernelspecs
+from space_kernels.config.settings import load_config
 from tests.egress.servers import INDEX_LOGIN
 from tests.egress.world import World
 from tests.support.cache import CACHE, REPOSITORY, link_images
@@ -51,7 +52,7 @@ ALL_SMALL = _profiles(SMALL)
 
 
 def is_helper(process):
-    return any("namespace_helper" in word for word in process.cmdline())
+    return any("netns/helper.py" in word for word in process.cmdline())
 
 
 class ClientOfOurDaemon(Client):

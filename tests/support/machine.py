@@ -16,7 +16,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from space_kernels import files, programs
+from space_kernels.base import files, programs
 from tests.support.cache import CACHE, REPOSITORY, link_images
 from tests.support.host import SMALL
 from tests.support.notebook import PATIENCE

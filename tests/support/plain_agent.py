@@ -9,8 +9,8 @@ import socket
 import subprocess
 from pathlib import Path
 
-from space_kernels import guest
-from space_kernels.guest.agent import Agent
+import guest
+from guest.agent import Agent
 from space_kernels.vmm.base import LINK_SOCKET
 
 PR_SET_PDEATHSIG = 1

@@ -11,7 +11,7 @@ import threading
 import time
 from pathlib import Path
 
-from space_kernels.text import file_tail
+from space_kernels.base.text import file_tail
 from tests.support.notebook import PATIENCE
 
 BUCKET = "kernels"

@@ -13,9 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
-from space_kernels import files
-from space_kernels.client import SOCKET_VARIABLE, Client
-from space_kernels.paths import SYSTEM_VARIABLE, Paths
+from space_kernels.base import files
+from space_kernels.base.paths import SYSTEM_VARIABLE, Paths
+from space_kernels.client.daemon import SOCKET_VARIABLE, Client
 from space_kernels.provisioner import launch_request
 from tests.support.host import SMALL, Host, running_host
 from tests.support.notebook import Frontend

@@ -8,11 +8,11 @@ import signal
 import sys
 from pathlib import Path
 
-from space_kernels.config import load_config
-from space_kernels.daemon.networks import Networks
-from space_kernels.daemon.pool import fresh_clone
-from space_kernels.daemon.templates import VmTemplates
-from space_kernels.paths import Paths
+from space_kernels.base.paths import Paths
+from space_kernels.config.settings import load_config
+from space_kernels.daemon.network import Networks
+from space_kernels.daemon.templates.pool import fresh_clone
+from space_kernels.daemon.templates.templates import VmTemplates
 
 
 def paths_beside(home, state, *, system=False):

@@ -9,9 +9,9 @@ import sys
 import psutil
 import pytest
 
-from space_kernels.daemon.new_vm import adopt_vm
-from space_kernels.daemon.sandbox import Sandbox
-from space_kernels.egress import layout
+from space_kernels.daemon.vm.sandbox import Sandbox
+from space_kernels.daemon.vm.setting import adopt_vm
+from space_kernels.netns import layout
 from space_kernels.vmm.process import Process, end_recorded_process
 from tests.support.cache import REPOSITORY
 from tests.vmm.bare import evaluate, paths_beside, small_template

@@ -10,10 +10,11 @@ import threading
 
 import pytest
 
-from space_kernels import SpaceKernelsError, programs
-from space_kernels.config import Config
-from space_kernels.paths import Paths
-from space_kernels.units import GIB
+from space_kernels import SpaceKernelsError
+from space_kernels.base import programs
+from space_kernels.base.paths import Paths
+from space_kernels.base.units import GIB
+from space_kernels.config.settings import Config
 from space_kernels.vmm import cgroups, choice, host, release
 from space_kernels.vmm import firecracker_versions as versions
 from space_kernels.vmm.qemu import boot_arguments, emulation_threads

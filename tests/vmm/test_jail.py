@@ -1,4 +1,4 @@
-"""The parts of a jail. tests/system/test_jail.py sees them around real kernels."""
+"""The parts of a jail. tests/end_to_end/system/test_jail.py sees them around real kernels."""
 
 import asyncio
 import os
@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from space_kernels import SpaceKernelsError, programs
-from space_kernels.units import MIB
+from space_kernels import SpaceKernelsError
+from space_kernels.base import programs
+from space_kernels.base.units import MIB
 from space_kernels.vmm import base, cgroups, jail
 from space_kernels.vmm.process import Process, end_recorded_process
 from space_kernels.vmm.qemu import confinement

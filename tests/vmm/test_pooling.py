@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from space_kernels.units import MIB
+from space_kernels.base.units import MIB
 from space_kernels.vmm.process import Process
 from space_kernels.vmm.working_set import WorkingSet
 from tests.support.host import SMALL

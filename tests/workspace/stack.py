@@ -15,8 +15,8 @@ import sys
 from collections import deque
 from pathlib import Path
 
-from space_kernels.guest.mount.session import FuseSession, mount_options
-from space_kernels.workspace.server import WorkspaceServer
+from guest.mount.session import FuseSession, mount_options
+from space_kernels.workspace.host.server import WorkspaceServer
 
 
 def mount(kind, target, options):

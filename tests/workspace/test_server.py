@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.workspace import calls
 from space_kernels.workspace.calls import KEEP, pack
+from space_kernels.workspace.host.server import WorkspaceServer
 from space_kernels.workspace.rules import link_stays_within
-from space_kernels.workspace.server import WorkspaceServer
 from tests.support.proc import links_in
 
 FILE, DIRECTORY = stat.S_IFREG | 0o644, stat.S_IFDIR | 0o755

@@ -1,0 +1,147 @@
+"""The agent: runs the host's orders, and carries messages between the link and the kernel.
+
+An order is a JSON object with an `id` and an `op`. Its answer repeats the `id`, and has `error` if
+it failed. Whatever the agent says unasked has an `event`.
+"""
+
+import contextlib
+import json
+import os
+import signal
+from typing import Any
+
+from guest.channels import Channels
+from guest.kernel_process import KernelProcess, Reply
+from guest.loop import Loop
+from guest.machine import Machine
+from guest.transport import Transport
+from space_kernels.link.endpoint import GuestEndpoint
+from space_kernels.link.streams import Stream
+
+_FROM_HOST = (Stream.FILES, Stream.AGENT, Stream.CONTROL, Stream.STDIN, Stream.SHELL)
+
+
+class Agent:
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._loop, self._link = Loop(), GuestEndpoint(self._began_epoch)
+        self.transport = Transport(self._loop, self._link, self._take_messages)
+        self._kernel: KernelProcess | None = None
+        self._channels: Channels | None = None
+        self._exit: dict[str, Any] | None = None
+        self._workspace = machine.open_workspace(
+            self._loop, lambda call: self._link.send(Stream.FILES, call)
+        )
+        machine.watch_memory(self._loop, lambda: self._say({"event": "out_of_memory"}))
+
+        self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._loop.watch(self._signals, self._reap)
+
+    def run(self) -> None:
+        while True:
+            self._loop.turn(self._channels.tend() if self._channels else None)
+            self.transport.flush()
+
+    def _take_messages(self) -> None:
+        link = self._link
+        for stream in _FROM_HOST:
+            while not link.is_quiet(stream) and (parts := link.next_message(stream)):
+                if stream is Stream.FILES:
+                    self._workspace.on_reply(parts)
+                elif stream is Stream.AGENT:
+                    self._obey(json.loads(parts[0]))
+                elif self._channels:
+                    self._channels.deliver(stream, parts)
+
+    def _began_epoch(self) -> None:
+        self._workspace.resend()
+        self._report_exit()
+
+    def _report_exit(self) -> None:
+        """Said again whenever the host may have come back from a snapshot without knowing."""
+        if self._exit:
+            self._say(self._exit)
+
+    def _say(self, words: dict[str, Any]) -> None:
+        self._link.send(Stream.AGENT, [json.dumps(words).encode()])
+
+    def _obey(self, order: dict[str, Any]) -> None:
+        number = order.pop("id")
+
+        def reply(answer: dict[str, Any]) -> None:
+            self._say({"id": number, **answer})
+
+        try:
+            if "now" in order:
+                self._machine.set_clock(order.pop("now"))
+            if "share" in order:  # these two ride on other orders, to save round trips
+                self._machine.show_workspace(order.pop("share"))
+            getattr(self, "_do_" + order.pop("op"))(reply, **order)
+        except Exception as error:  # process 1 must outlive any order
+            reply({"error": f"{type(error).__name__}: {error}"})
+
+    def _do_nothing(self, reply: Reply) -> None:
+        reply({})
+
+    def _do_start(self, reply: Reply, argv: list[str], env: dict[str, str], key: str) -> None:
+        if self._kernel:
+            raise RuntimeError("a kernel is already running")
+        channels = Channels(self._loop, self._link, self._machine.run_folder, key)
+        argv = [
+            word.replace("{connection_file}", str(channels.connection_file)).replace(
+                "{launcher}", str(self._machine.launcher)
+            )
+            for word in argv
+        ]
+        try:
+            self._kernel = KernelProcess(self._loop, self._machine, argv, env)
+        except Exception:
+            channels.close()
+            raise
+        self._channels, self._exit = channels, None
+        reply({})
+
+    def _do_signal(self, reply: Reply, number: int) -> None:
+        if self._kernel:
+            self._kernel.signal(number)
+        self._report_exit()
+        reply({})
+
+    def _do_entropy(self, reply: Reply, entropy: str) -> None:
+        self._machine.add_entropy(bytes.fromhex(entropy))
+        reply({})
+
+    def _do_launcher(self, reply: Reply, order: dict[str, Any]) -> None:
+        if not self._kernel:
+            raise RuntimeError("the kernel exited")
+        self._kernel.tell_launcher(order, reply)
+
+    def _do_unshare(self, reply: Reply, path: str) -> None:
+        self._machine.hide_workspace(path)
+        reply({})
+
+    def _do_network(self, reply: Reply, **settings: str) -> None:
+        self._machine.join_network(**settings)
+        reply({})
+
+    def _do_flush(self, reply: Reply) -> None:
+        self._machine.flush_disk()
+        reply({})
+
+    def _reap(self) -> None:
+        os.read(self._signals, 4096)
+        with contextlib.suppress(ChildProcessError):
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:  # process 1 inherits every orphan
+                if self._kernel and child[0] == self._kernel.process.pid:
+                    self._kernel_exited(os.waitstatus_to_exitcode(child[1]))
+
+    def _kernel_exited(self, code: int) -> None:
+        assert self._kernel and self._channels
+        self._kernel.process.returncode = code
+        self._machine.end_strays()
+        self._channels.close()
+        self._exit = {"event": "exited", "code": code, "output": self._kernel.close()}
+        self._report_exit()
+        self._kernel = self._channels = None

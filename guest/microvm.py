@@ -1,0 +1,183 @@
+"""The real machine: the agent is process 1, and the kernel lives in the image's root."""
+
+import ctypes
+import fcntl
+import os
+import select
+import shutil
+import socket
+import struct
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from guest import network
+from guest.loop import Loop
+from guest.mount.session import FuseSession, mount_options, widen_readahead
+
+ROOT = "/mnt/root"
+DISK = "/mnt/disk"
+_WORKSPACE = "/mnt/workspace"
+_CGROUP = Path("/sys/fs/cgroup/kernel")
+_AGENT_MEMORY = 48 * 2**20
+_MOST_TASKS = 4096
+_MS_RDONLY, _MS_BIND, _MS_REC, _MS_NOATIME = 1, 0x1000, 0x4000, 0x400
+_MS_NOSUID, _MS_NODEV, _MNT_DETACH = 2, 4, 2
+_RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
+_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def mount(source: str, target: str, kind: str, options: str = "", flags: int = 0) -> None:
+    os.makedirs(target, exist_ok=True)
+    source_, target_, kind_, options_ = map(os.fsencode, (source, target, kind, options))
+    if _libc.mount(source_, target_, kind_, ctypes.c_ulong(flags), options_):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), target)
+
+
+def bind(source: str, target: str) -> None:
+    mount(source, target, "", flags=_MS_BIND | _MS_REC)
+
+
+def _replace_in_image(path: str, text: str) -> None:
+    file = Path(ROOT + path)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.unlink(missing_ok=True)
+    file.write_text(text)
+
+
+def _mount_everything() -> None:
+    mount("proc", "/proc", "proc")
+    mount("sys", "/sys", "sysfs")
+    mount("cgroup", "/sys/fs/cgroup", "cgroup2")
+    mount("pts", "/dev/pts", "devpts", "ptmxmode=666")
+    mount("shm", "/dev/shm", "tmpfs", "mode=1777")
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        os.symlink(f"/proc/self/fd/{number}", f"/dev/{name}")
+    os.symlink("/proc/self/fd", "/dev/fd")
+
+    mount("mnt", "/mnt", "tmpfs")
+    mount("/dev/vdb", "/mnt/image", "squashfs", flags=_MS_RDONLY)
+    mount("/dev/vdc", DISK, "ext4", "noinit_itable,no_prefetch_block_bitmaps", _MS_NOATIME)
+    os.mkdir(f"{DISK}/root")
+    os.mkdir(f"{DISK}/work")
+    layers = f"lowerdir=/mnt/image,upperdir={DISK}/root,workdir={DISK}/work,redirect_dir=on"
+    mount("root", ROOT, "overlay", layers, _MS_NOATIME)
+    # An OCI image leaves these to its runtime, and may make them links.
+    for name, text in (
+        ("hosts", "127.0.0.1 localhost space\n::1 localhost\n"),
+        ("hostname", "space\n"),
+    ):
+        _replace_in_image(f"/etc/{name}", text)
+    os.makedirs(f"{ROOT}/root", exist_ok=True)
+    os.makedirs(f"{ROOT}/tmp", exist_ok=True)
+    for shared in ("/proc", "/sys", "/dev", "/run/space"):
+        os.makedirs(shared, exist_ok=True)
+        bind(shared, ROOT + shared)
+
+
+def _enter_image() -> None:
+    (_CGROUP / "cgroup.procs").write_text("0")
+    os.setpriority(os.PRIO_PROCESS, 0, 0)
+    os.chroot(ROOT)
+    os.chdir("/")
+
+
+def _kills_for_memory(events: int) -> int:
+    counts = dict(line.split() for line in os.pread(events, 4096, 0).splitlines())
+    return int(counts[b"oom_kill"])
+
+
+class MicroVm:
+    run_folder = Path("/run/space")
+    launcher = run_folder / "launcher.py"
+
+    def __init__(self) -> None:
+        _mount_everything()
+        self._made_for_workspace: list[str] = []
+        shutil.copy(Path(__file__).with_name("launcher.py"), self.launcher)
+        socket.sethostname("space")
+        network.bring_up(b"lo")  # the debugger and forked children need it
+
+        # The agent must still answer when a cell takes all the memory, processes or CPUs.
+        (_CGROUP.parent / "cgroup.subtree_control").write_text("+memory +pids +cpu")
+        _CGROUP.mkdir()
+        available = Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]
+        (_CGROUP / "memory.max").write_text(str(int(available) * 1024 - _AGENT_MEMORY))
+        (_CGROUP / "pids.max").write_text(str(_MOST_TASKS))
+
+    def spawn(
+        self, argv: list[str], env: dict[str, str], output: int, keep: int
+    ) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            argv,
+            env={"HOME": "/root", "USER": "root", **env},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            pass_fds=[keep],
+            start_new_session=True,
+            preexec_fn=_enter_image,
+        )
+
+    def end_strays(self) -> None:
+        (_CGROUP / "cgroup.kill").write_text("1")
+
+    def watch_memory(self, loop: Loop, on_kill: Callable[[], None]) -> None:
+        events = os.open(_CGROUP / "memory.events", os.O_RDONLY)
+        seen = _kills_for_memory(events)
+
+        def check() -> None:
+            nonlocal seen
+            before, seen = seen, _kills_for_memory(events)
+            if seen > before:
+                on_kill()
+
+        loop.watch(events, check, select.EPOLLPRI)
+
+    def open_workspace(self, loop: Loop, send: Callable[[list[bytes]], None]) -> FuseSession:
+        device = os.open("/dev/fuse", os.O_RDWR | os.O_NONBLOCK)
+        mount("workspace", _WORKSPACE, "fuse", mount_options(device), _MS_NOSUID | _MS_NODEV)
+        widen_readahead(Path(_WORKSPACE))
+        private = Path(DISK, "workspace")
+        private.mkdir()
+        session = FuseSession(device, send, private)
+        loop.watch(device, session.on_readable)
+        return session
+
+    def show_workspace(self, path: str) -> None:
+        self._made_for_workspace = []
+        folder = ROOT + path
+        while not os.path.exists(folder):
+            self._made_for_workspace.append(folder)
+            folder = os.path.dirname(folder)
+        bind(_WORKSPACE, ROOT + path)
+
+    def hide_workspace(self, path: str) -> None:
+        _libc.umount2(os.fsencode(ROOT + path), _MNT_DETACH)
+        for folder in self._made_for_workspace:
+            os.rmdir(folder)
+
+    def join_network(self, address: str, netmask: str, gateway: str, certificate: str) -> None:
+        network.configure(address, netmask, gateway)
+        _replace_in_image("/etc/resolv.conf", f"nameserver {gateway}\n")
+        bundle = Path(ROOT + _BUNDLE)
+        roots = bundle.read_text(errors="replace") if bundle.exists() else ""
+        _replace_in_image(_BUNDLE, f"{roots}\n{certificate}")
+        # Here it survives update-ca-certificates.
+        _replace_in_image("/usr/local/share/ca-certificates/space-kernels.crt", certificate)
+
+    def set_clock(self, now: float) -> None:
+        time.clock_settime(time.CLOCK_REALTIME, now)
+
+    def add_entropy(self, entropy: bytes) -> None:
+        with open("/dev/urandom", "wb", buffering=0) as pool:
+            credited = struct.pack("ii", 8 * len(entropy), len(entropy)) + entropy
+            fcntl.ioctl(pool, _RNDADDENTROPY, credited)
+            fcntl.ioctl(pool, _RNDRESEEDCRNG)
+
+    def flush_disk(self) -> None:
+        disk = os.open(DISK, os.O_RDONLY)
+        _libc.syncfs(disk)
+        os.close(disk)

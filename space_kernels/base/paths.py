@@ -1,0 +1,152 @@
+"""Where state lives: the XDG folders, or one folder under SPACE_KERNELS_HOME."""
+
+import hashlib
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from space_kernels.errors import SpaceKernelsError
+
+SYSTEM_VARIABLE = "SPACE_KERNELS_SYSTEM"
+# A Unix socket's path holds 107 bytes, and the names below this folder need 20.
+_LONGEST_SOCKET_FOLDER = 85
+
+
+@dataclass(frozen=True)
+class Paths:
+    config: Path
+    data: Path
+    state: Path
+    public_socket: Path | None = None  # where a system daemon's users reach it
+
+    @classmethod
+    def from_environment(cls) -> "Paths":
+        if os.environ.get(SYSTEM_VARIABLE):
+            return cls.for_system()
+        if home := _home():
+            return cls.under(home)
+
+        def xdg(variable: str, default: str) -> Path:
+            value = os.environ.get(variable, "")
+            return (
+                Path(value) if os.path.isabs(value) else Path.home() / default
+            ) / "space-kernels"
+
+        return cls(
+            xdg("XDG_CONFIG_HOME", ".config"),
+            xdg("XDG_DATA_HOME", ".local/share"),
+            xdg("XDG_STATE_HOME", ".local/state"),
+        )
+
+    @classmethod
+    def under(cls, home: Path) -> "Paths":
+        return cls(home, home / "data", home / "state")
+
+    @classmethod
+    def for_system(cls, home: Path | None = None) -> "Paths":
+        if home := home or _home():
+            return replace(cls.under(home), public_socket=home / "run/daemon.sock")
+        stored = Path("/var/lib/space-kernels")
+        socket = Path("/run/space-kernels/daemon.sock")
+        return cls(Path("/etc/space-kernels"), stored / "data", stored / "state", socket)
+
+    @property
+    def system(self) -> bool:
+        return self.public_socket is not None
+
+    @property
+    def config_file(self) -> Path:
+        return self.config / "config.toml"
+
+    @property
+    def images(self) -> Path:
+        return self.data / "images"
+
+    @property
+    def templates(self) -> Path:
+        return self.data / "templates"
+
+    @property
+    def snapshots(self) -> Path:
+        return self.data / "snapshots"
+
+    @property
+    def pinned(self) -> Path:
+        return self.data / "pinned"
+
+    @property
+    def programs(self) -> Path:
+        return self.data / "programs"
+
+    @property
+    def vms(self) -> Path:
+        return self.state / "vms"
+
+    @property
+    def running(self) -> Path:
+        return self.state / "running"
+
+    @property
+    def log(self) -> Path:
+        return self.state / "daemon.log"
+
+    @property
+    def records(self) -> Path:
+        return self.state / "records.sqlite"
+
+    @property
+    def no_kernels(self) -> Path:
+        """A daemon leaves this when it ends with none, and the next one removes it."""
+        return self.state / "no-kernels"
+
+    @property
+    def start_lock(self) -> Path:
+        return self.state / "start.lock"
+
+    @property
+    def daemon_lock(self) -> Path:
+        return self.state / "daemon.lock"
+
+    @property
+    def sockets(self) -> Path:
+        """Holds a folder for each kernel's sockets."""
+        return self.public_socket.parent if self.public_socket else self._private_sockets
+
+    @property
+    def _private_sockets(self) -> Path:
+        preferred = self.state / "run"
+        if len(os.fsencode(preferred)) <= _LONGEST_SOCKET_FOLDER:
+            return preferred
+        digest = hashlib.sha256(os.fsencode(self.state)).hexdigest()[:16]
+        return Path(f"/tmp/space-kernels-{os.getuid()}-{digest}")
+
+    @property
+    def api_socket(self) -> Path:
+        """Only the daemon's own user can reach this one."""
+        return self._private_sockets / "daemon.sock"
+
+
+def shipped(name: str) -> Path:
+    """`guest` or `images`: inside the package when it came from a wheel, and else beside it."""
+    package = Path(__file__).parents[1]
+    return package / "shipped" / name if (package / "shipped").exists() else package.parent / name
+
+
+def _home() -> Path | None:
+    home = os.environ.get("SPACE_KERNELS_HOME")
+    return Path(home).expanduser().absolute() if home else None
+
+
+def private_folder(path: Path, mode: int = 0o700) -> Path:
+    """Create a folder that only this user can list, and refuse one that another user planted."""
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if {path.lstat().st_uid, path.stat().st_uid} != {os.getuid()}:
+            raise PermissionError(0, "it belongs to another user")
+        path.chmod(mode)
+    except OSError as error:
+        raise SpaceKernelsError(
+            f"Cannot use the folder {path}: {error.strerror}.",
+            "Fix its permissions, or set SPACE_KERNELS_HOME to a folder of your own.",
+        ) from error
+    return path

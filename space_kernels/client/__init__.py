@@ -1,0 +1,1 @@
+"""A client's side of the daemon's socket."""

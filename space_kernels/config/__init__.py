@@ -1,0 +1,1 @@
+"""config.toml, and the kernelspecs that its profiles become."""

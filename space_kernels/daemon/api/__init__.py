@@ -1,0 +1,1 @@
+"""The daemon's socket, and what an admin sees of it."""

@@ -1,0 +1,1 @@
+"""What a kernel needs to move between hosts that share a bucket."""

@@ -1,0 +1,1 @@
+"""One kernel, from its start to its end."""

@@ -1,0 +1,92 @@
+"""A kernel's way out. Its log and forwarded ports outlast each of its VMs and their gateways."""
+
+import dataclasses
+import logging
+from collections import deque
+
+import msgspec
+
+from space_kernels.daemon.network import Networks, policy_of
+from space_kernels.daemon.storage.formats import Record
+from space_kernels.daemon.storage.user_storage import Archive
+from space_kernels.daemon.vm.sandbox import Sandbox
+from space_kernels.egress.decisions import Decision, OnBlocked
+from space_kernels.egress.gateway import Gateway
+from space_kernels.egress.rules import Rule
+from space_kernels.errors import SpaceKernelsError
+
+_LOGGED = 2000
+log = logging.getLogger(__name__)
+
+
+class Uplink:
+    def __init__(
+        self, record: Record, archive: Archive, networks: Networks, on_blocked: OnBlocked
+    ) -> None:
+        self._record, self._archive, self._networks = record, archive, networks
+        self._on_blocked = on_blocked
+        self._gateway: Gateway | None = None
+        self._earlier: deque[Decision] = deque(maxlen=_LOGGED)
+        self._forwards: dict[int, int] = {}  # host port to guest port
+
+    @property
+    def names(self) -> bytes:
+        """What the guest has looked up, which a snapshot of it must remember."""
+        return self._gateway.state() if self._gateway else b""
+
+    @property
+    def decisions(self) -> list[Decision]:
+        return [*self._earlier, *(self._gateway.log if self._gateway else ())][-_LOGGED:]
+
+    async def variables(self) -> dict[str, str]:
+        if not self._record.blueprint.network:
+            return {}
+        return await self._networks.variables(
+            self._archive.config(), self._record.blueprint.profile
+        )
+
+    async def prepare(self, sandbox: Sandbox, names: bytes = b"") -> Gateway | None:
+        """A gateway for a new VM, to pass to `switch_to` or to close."""
+        if not sandbox.namespace:
+            return None
+        profile, archive = self._record.blueprint.profile, self._archive
+        authority = archive.pins.authority(self._record.blueprint)
+        return await self._networks.gateway(
+            sandbox.namespace, profile, archive, self._on_blocked, names or None, authority
+        )
+
+    async def switch_to(self, gateway: Gateway | None) -> None:
+        old, self._gateway = self._gateway, gateway
+        if old:
+            self._earlier += old.log
+            await old.close()
+        if gateway:
+            gateway.policy = policy_of(self._record.blueprint.profile)
+            for host_port, guest_port in list(self._forwards.items()):
+                try:
+                    await gateway.forward(guest_port, host_port)
+                except SpaceKernelsError as error:
+                    log.warning("Kernel %s lost a forwarded port: %s", self._record.id, error)
+                    del self._forwards[host_port]
+
+    async def require_network(self) -> None:
+        if not self._record.blueprint.network:
+            raise await self._networks.obstacle() or SpaceKernelsError(
+                "This kernel was started without a network.", "Start a new one."
+            )
+
+    def add_rule(self, rule: Rule, *, allow: bool) -> None:
+        blueprint = self._record.blueprint
+        profile = blueprint.profile
+        policy = policy_of(profile).allowing(rule) if allow else policy_of(profile).denying(rule)
+        allowed, denied = tuple(map(str, policy.allow)), tuple(map(str, policy.deny))
+        changed = dataclasses.replace(profile, allow=allowed, deny=denied)
+        self._record.blueprint = msgspec.structs.replace(blueprint, profile=changed)
+        if self._gateway:
+            self._gateway.policy = policy
+
+    async def forward(self, guest_port: int, host_port: int) -> int:
+        assert self._gateway
+        port = await self._gateway.forward(guest_port, host_port)
+        self._forwards[port] = guest_port
+        return port

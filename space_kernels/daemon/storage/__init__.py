@@ -1,0 +1,1 @@
+"""All that the daemon keeps for one user."""

@@ -1,0 +1,1 @@
+"""Warm snapshots, and the pools of their clones."""

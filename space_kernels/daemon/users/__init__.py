@@ -1,0 +1,1 @@
+"""Each user's kernels, and what the config lets that user have."""

@@ -1,0 +1,139 @@
+"""Who may use which profile, how much, and how far a kernel's policy may be changed. No I/O."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import msgspec
+
+from space_kernels.base import values
+from space_kernels.config.settings import Config, Profile
+from space_kernels.config.system import Access, Quota
+from space_kernels.egress.policy import may_add
+from space_kernels.egress.rules import Rule, Site, read_rule
+from space_kernels.errors import BadInput, NotFound, NotPermitted, SpaceKernelsError
+
+_Rules = Annotated[list[str], msgspec.Meta(max_length=1000)]
+_DEFAULT_KERNELS = 32
+_WORKSPACES = ("none", "ro", "rw")  # from least to most
+
+
+@dataclass(frozen=True)
+class Caller:
+    user: str | None  # None: the daemon's own user, who is the admin of a system daemon
+    uid: int
+    pid: int = 0  # 0 when the caller is in a container that the daemon cannot see into
+    groups: frozenset[str] = frozenset()
+
+
+class Limits(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """How a caller narrows a profile for one kernel."""
+
+    allow: _Rules | None = None  # in place of all that the profile allows
+    deny: _Rules = []
+    package_index: bool | None = None  # by default, kept unless `allow` is given
+    workspace: Literal["rw", "ro", "none"] | None = None
+
+
+def offered_profiles(config: Config, caller: Caller) -> dict[str, Profile]:
+    def is_offered(access: Access) -> bool:
+        if caller.user is None or (access.users is None and access.groups is None):
+            return True
+        return caller.user in (access.users or ()) or bool(caller.groups & {*(access.groups or ())})
+
+    profiles = config.profiles.items()
+    return {name: each for name, each in profiles if is_offered(config.access.get(name, Access()))}
+
+
+def profile_for(config: Config, caller: Caller, name: str) -> Profile:
+    if caller.user is None:
+        return config.profile(name)
+    offered = offered_profiles(config, caller)
+    if name.lower() not in offered:  # the same words for one that is there, but for others
+        others = f" {values.suggestion(name, offered)}" if offered else ""
+        raise NotFound(f"You have no profile named {name!r}.", f"Ask your admin for it.{others}")
+    return offered[name.lower()]
+
+
+def quota_for(config: Config, caller: Caller) -> Quota:
+    """A user's own table comes first, then the most generous of their groups, then everyone's."""
+    if caller.user is None:
+        return Quota(snapshots=config.snapshots.quota)
+    system = config.system
+    tiers = (
+        [system.users.get(caller.user, Quota())],
+        [quota for group, quota in system.groups.items() if group in caller.groups],
+        [system.quota],
+        [Quota(_DEFAULT_KERNELS, None, config.snapshots.quota)],
+    )
+
+    def setting(name: str) -> int | None:
+        given = ([v for q in tier if (v := getattr(q, name)) is not None] for tier in tiers)
+        return next((int(max(found)) for found in given if found), None)
+
+    return Quota(setting("kernels"), setting("memory"), setting("snapshots"))
+
+
+def rule_from_caller(text: str) -> Rule:
+    try:
+        return read_rule(text, "The rule")
+    except SpaceKernelsError as error:
+        raise BadInput(error.cause, error.fix) from None
+
+
+def within(rule: Rule, bounds: Iterable[str], site: Site) -> bool:
+    return may_add(rule, [read_rule(each, "A rule") for each in bounds], site)
+
+
+def narrowed(profile: Profile, limits: Limits, site: Site) -> Profile:
+    def refusal(what: str) -> NotPermitted:
+        return NotPermitted(
+            f"The profile {profile.name!r} does not allow {what}, and a kernel can only narrow it.",
+            "Ask for less, or use another profile.",
+        )
+
+    allow = [rule_from_caller(each) for each in limits.allow or ()]
+    for rule in allow:
+        if not within(rule, profile.allow, site):
+            raise refusal(str(rule))
+    workspace = limits.workspace or profile.workspace
+    if _WORKSPACES.index(workspace) > _WORKSPACES.index(profile.workspace):
+        raise refusal(f"workspace = {workspace!r}")
+    if limits.package_index and not profile.package_index:
+        raise refusal("the package index")
+    keeps_index = limits.allow is None if limits.package_index is None else limits.package_index
+    return dataclasses.replace(
+        profile,
+        allow=profile.allow if limits.allow is None else tuple(map(str, allow)),
+        deny=(*profile.deny, *(str(rule_from_caller(each)) for each in limits.deny)),
+        package_index=profile.package_index and keeps_index,
+        workspace=workspace,
+    )
+
+
+def obstacle_to_allowing(
+    rule: Rule,
+    config: Config,
+    profile: str,
+    ceiling: Sequence[str] | None,
+    site: Site,
+    *,
+    shared: bool,
+) -> NotPermitted | None:
+    """`ceiling` is what the kernel was narrowed to at its start."""
+    if ceiling is not None and not within(rule, ceiling, site):
+        return NotPermitted(
+            f"This kernel was started with limits that leave out {rule}.",
+            "Start another kernel with wider limits.",
+        )
+    may_allow = config.access.get(profile, Access()).may_allow
+    if may_allow is None and not shared:
+        return None
+    allowed = config.profiles[profile].allow if profile in config.profiles else ()
+    if within(rule, (*allowed, *(may_allow or ())), site):
+        return None
+    return NotPermitted(
+        f"The profile {profile!r} does not let you allow {rule}.",
+        f"{'Ask your admin to add' if shared else 'Add'} it to profiles.{profile}.may_allow.",
+    )

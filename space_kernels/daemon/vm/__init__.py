@@ -1,0 +1,1 @@
+"""One VM: how it is made, talked to, saved and taken over."""

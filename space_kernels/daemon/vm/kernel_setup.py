@@ -1,0 +1,154 @@
+"""The steps that take a guest's kernel from nothing to a user's own: start, warm, clone, claim."""
+
+import os
+import secrets
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from space_kernels.config.settings import DEFAULT_PRELOAD, Profile
+from space_kernels.daemon.vm import languages
+from space_kernels.daemon.vm.sandbox import GuestError, Sandbox
+from space_kernels.daemon.workspace.local import FileService, Share
+from space_kernels.errors import SpaceKernelsError
+from space_kernels.images.library import GuestKernel
+
+HOME = "~"
+_BASE_ENVIRONMENT = {"LANG": "C.UTF-8", "SHELL": "/bin/bash", "PIP_ROOT_USER_ACTION": "ignore"}
+# Each of these imports something on first use, which every clone would otherwise wait for.
+_FIRST_USES = (
+    "print(end=''); get_ipython().display_formatter.format({'a': [1.0]}); None",
+    "get_ipython().system('true')",
+    "__import__('jedi'); raise ValueError",
+)
+# Python rewrites the bytecode that it has run a few times. Here all clones share those pages.
+_CELLS_IN_TEMPLATE = 12
+
+
+def guest_key(kernel: GuestKernel) -> bytes:
+    """No secret: the host has checked the real signature. Not every kernel can do without one."""
+    return b"" if languages.is_ipykernel(kernel) else b"guest"
+
+
+def passed_environment(profile: Profile, client: Mapping[str, str]) -> dict[str, str]:
+    """All of the client's environment that enters the guest."""
+    names = (*profile.pass_env, "JPY_SESSION_NAME")
+    return {name: client[name] for name in names if name in client}
+
+
+class Startup:
+    def __init__(self, sandbox: Sandbox, kernel: GuestKernel, profile: Profile) -> None:
+        self._sandbox, self._kernel, self._profile = sandbox, kernel, profile
+        self._dialect = languages.dialect_of(kernel)
+        self._has_launcher = languages.is_ipykernel(kernel)
+        sandbox.key = guest_key(kernel)
+
+    async def start(self) -> None:
+        """Start the kernel for nobody in particular, if it is one that can be claimed later."""
+        if languages.can_be_cloned(self._kernel):
+            await self._start(HOME, {})
+
+    async def _start(self, cwd: str, extra_env: Mapping[str, str]) -> None:
+        sandbox = self._sandbox
+        sandbox.exit, sandbox.has_published, sandbox.keeps_messages = None, False, False
+        env = {**_BASE_ENVIRONMENT, **self._kernel.env, **self._profile.env, **extra_env}
+        argv = languages.command(self._kernel, cwd)
+        await sandbox.order("start", argv=argv, env=env, key=sandbox.key.decode())
+        sandbox.has_process, sandbox.kernel_info = not sandbox.exit, {}
+        # Output is lost until the agent's subscription arrives.
+        while not (sandbox.has_published and sandbox.kernel_info):
+            reply = await sandbox.ask("kernel_info_request", {}, await_idle=False)
+            sandbox.kernel_info = reply.content
+
+    async def _run(self, code: str, *, may_fail: bool = False, silent: bool = True) -> None:
+        content = {
+            "code": code,
+            "silent": silent,
+            "store_history": not silent,
+            "stop_on_error": False,
+        }
+        content |= {"user_expressions": {}, "allow_stdin": False}
+        reply = await self._sandbox.ask("execute_request", content)
+        if reply.content.get("status") != "ok" and not may_fail:
+            raise GuestError(
+                f"that its kernel could not be prepared: {reply.content.get('evalue')}"
+            )
+
+    async def preload(self) -> None:
+        profile = self._profile
+        if not self._has_launcher:
+            if profile.preload:
+                raise SpaceKernelsError(
+                    f"The kernel of the image {profile.image!r} is not ipykernel, so it cannot "
+                    "preload modules.",
+                    f"Remove profiles.{profile.name}.preload.",
+                )
+            return
+        modules = DEFAULT_PRELOAD if profile.preload is None else profile.preload
+        order = {"op": "preload", "modules": modules, "optional": profile.preload is None}
+        try:
+            await self._sandbox.order("launcher", order=order)
+        except GuestError as error:
+            raise SpaceKernelsError(
+                f"Preloading failed with {error.reason}.",
+                f"Correct profiles.{profile.name}.preload, or add the package to the image.",
+            ) from error
+
+    async def warm_up(self) -> None:
+        await self.preload()
+        if self._has_launcher:
+            for code in _FIRST_USES:
+                await self._run(code, may_fail=True)
+            await self.settle()
+
+    async def settle(self) -> None:
+        """Do once, before the snapshot, all that would otherwise be slow the first time."""
+        await self.individualise()
+        await self.rehearse(_CELLS_IN_TEMPLATE)
+        await self._sandbox.order("launcher", order={"op": "settle"})
+
+    async def individualise(self) -> None:
+        """Make a clone unlike its siblings. Linux goes first, as all else is seeded from it."""
+        sandbox = self._sandbox
+        sandbox.session = str(uuid.uuid4())
+        await sandbox.order("entropy", entropy=os.urandom(64).hex(), set_clock=True)
+        if self._has_launcher:
+            order = {"op": "individualise", "session": sandbox.session}
+            await sandbox.order("launcher", order=order)
+        elif self._dialect:
+            await self._run(self._dialect.reseed(secrets.randbits(31)))
+
+    async def rehearse(self, cells: int = 1) -> None:
+        """Touch the pages that a claim and a first cell need, while nobody is waiting."""
+        if not self._has_launcher:
+            return
+        sandbox = self._sandbox
+        (empty := sandbox.vm.process.folder / "empty").mkdir()
+        sandbox.files = FileService(Share(str(empty), False, (), ()).open(), sandbox.connection)
+        await self.claim(str(empty), {}, share=str(empty))
+        for _ in range(cells):
+            await self._run("1 + 1", silent=False)
+        await self.claim(HOME, {})
+        await sandbox.order("unshare", path=str(empty))
+        await sandbox.files.drain()
+        sandbox.files.close()
+        empty.rmdir()
+        await sandbox.order("launcher", order={"op": "forget"})
+
+    async def claim_ahead(self, env: Mapping[str, str], share: str | None) -> None:
+        """A first claim at the top of the workspace. The client's own set-up runs beside it."""
+        if not (self._has_launcher and self._sandbox.connection.endpoint.connected):
+            await self.claim(share or HOME, env, share)
+            return
+        order = {"op": "claim", "cwd": share or HOME, "env": env}
+        self._sandbox.order_ahead("launcher", order=order, **({"share": share} if share else {}))
+
+    async def claim(self, cwd: str, env: Mapping[str, str], share: str | None = None) -> None:
+        """`share` is the path at which the workspace is first to be shown."""
+        extras: dict[str, Any] = {"set_clock": True} | ({"share": share} if share else {})
+        if self._has_launcher:
+            order = {"op": "claim", "cwd": cwd, "env": env}
+            await self._sandbox.order("launcher", order=order, **extras)
+            return
+        await self._sandbox.order("nothing", **extras)
+        await (self._run(self._dialect.claim(cwd, env)) if self._dialect else self._start(cwd, env))

@@ -1,0 +1,1 @@
+"""Answers a guest's calls on its user's folder."""

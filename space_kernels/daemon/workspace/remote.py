@@ -1,0 +1,282 @@
+"""One user's workspaces on a system daemon, all reached through that user's porters.
+
+A porter is the user's own process, so nothing from it is trusted, and nothing here opens a path.
+"""
+
+import asyncio
+import contextlib
+import errno
+import socket
+import time
+from collections import deque
+from collections.abc import Sequence
+from pathlib import PurePath
+from typing import TypeVar
+
+from space_kernels.base.text import printable
+from space_kernels.config.settings import Profile
+from space_kernels.daemon.link.connection import Connection
+from space_kernels.daemon.workspace.local import Files, Launch, no_answer, share_of, take_calls
+from space_kernels.errors import SpaceKernelsError
+from space_kernels.link.streams import LinkError, Stream
+from space_kernels.protocol import fileserver
+from space_kernels.protocol.fileserver import Answer, Cwd, Locate, Request, Serve, place_of
+from space_kernels.workspace import calls
+from space_kernels.workspace.host.shares import Location, Share, check_mountable
+
+T = TypeVar("T")
+PATIENCE_SECONDS = 30.0
+BRIEF_SECONDS = 5.0  # all that a suspend or a resume waits for a porter
+MOST_PORTERS = 32
+_PAUSE_SECONDS = 0.5
+_LARGEST_ANSWER = 2**18
+_LONGEST_MESSAGE = 2000
+_BROKEN = (OSError, LinkError, ValueError)  # which includes running out of time
+
+
+class Channel:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+        self._receiver = fileserver.new_inbox()
+
+    @property
+    def ended(self) -> bool:
+        return self._reader.at_eof() or self._writer.is_closing()
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._writer.transport.get_write_buffer_size())
+
+    def send(self, parts: Sequence[bytes]) -> None:
+        self._writer.write(fileserver.framed(parts))
+
+    async def receive(self) -> list[bytes]:
+        while (message := self._receiver.next_message()) is None:
+            if not (data := await self._reader.read(2**20)):
+                raise ConnectionResetError
+            self._receiver.inbox += data
+        return message
+
+    async def ask(self, request: Request, kind: type[T]) -> T:
+        self.send(fileserver.encode(request))
+        parts = await self.receive()
+        if sum(map(len, parts)) > _LARGEST_ANSWER:
+            raise ValueError("the answer is too long")
+        answer: Answer[T] = fileserver.decode(parts, Answer[kind])  # type: ignore[valid-type]
+        if answer.error:
+            raise SpaceKernelsError(*(printable(text[:_LONGEST_MESSAGE]) for text in answer.error))
+        if answer.result is None:
+            raise ValueError("the answer is empty")
+        return answer.result
+
+    def close(self) -> None:
+        self._writer.transport.abort()
+
+
+def _lies_within(path: str, folder: str) -> bool:
+    plain = "\0" not in path and len(path) <= calls.MAX_PATH and ".." not in PurePath(path).parts
+    return plain and PurePath(folder).is_absolute() and PurePath(path).is_relative_to(folder)
+
+
+class Porters:
+    def __init__(self) -> None:
+        self._names: dict[socket.socket, str] = {}  # oldest first
+        self._ready: set[socket.socket] = set()
+        self._changed = asyncio.Event()
+
+    def add(self, name: str, connection: socket.socket) -> None:
+        """Takes over the connection on which a porter called."""
+        if len(self._names) >= MOST_PORTERS:
+            self._drop(next(iter(self._names)))
+        connection.setblocking(False)
+        self._names[connection] = name
+        asyncio.get_running_loop().add_reader(connection, self._hear, connection)
+
+    def _hear(self, porter: socket.socket) -> None:
+        """A porter says one byte, when it is ready for channels."""
+        with contextlib.suppress(OSError):
+            if len(porter.recv(2)) == 1 and porter not in self._ready:
+                self._ready.add(porter)
+                self._changed.set()
+                return
+        self._drop(porter)
+
+    def _drop(self, porter: socket.socket) -> None:
+        asyncio.get_running_loop().remove_reader(porter)
+        del self._names[porter]
+        self._ready.discard(porter)
+        porter.close()
+        self._changed.set()
+
+    def close(self) -> None:
+        for porter in list(self._names):
+            self._drop(porter)
+
+    def _choose(self, wanted: str) -> socket.socket | None:
+        """That very porter, or else the newest in its place: the user has logged in again."""
+        near = [
+            porter
+            for porter, name in reversed(self._names.items())
+            if place_of(name) == place_of(wanted)
+        ]
+        best = max(near, key=lambda porter: self._names[porter] == wanted, default=None)
+        return best if best in self._ready else None
+
+    def present(self, name: str) -> bool:
+        return self._choose(name) is not None
+
+    async def _open(self, name: str, *, exactly: bool = False) -> Channel:
+        """Waits for as long as there is no porter."""
+        while True:
+            while not (porter := self._choose(name)) or (exactly and self._names[porter] != name):
+                self._changed.clear()
+                await self._changed.wait()
+            ours, theirs = socket.socketpair()
+            with theirs:
+                try:
+                    socket.send_fds(porter, [b"."], [theirs.fileno()])
+                except OSError:  # it has gone, or has left hundreds unread
+                    ours.close()
+                    self._drop(porter)
+                    continue
+            return Channel(*await asyncio.open_unix_connection(sock=ours, limit=2**20))
+
+    async def _ask(self, name: str, request: Request, kind: type[T], *, exactly: bool) -> T:
+        try:
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                with contextlib.closing(await self._open(name, exactly=exactly)) as channel:
+                    return await channel.ask(request, kind)
+        except _BROKEN:
+            raise no_answer() from None
+
+    async def plan(self, profile: Profile, launch: Launch, private: Sequence[str]) -> Share | None:
+        if profile.workspace == "none":
+            return None
+        project = profile.workspace_root == "project"
+        request = Locate(launch.cwd, [*launch.private, *private], launch.environments, project)
+        location = await self._ask(launch.porter, request, Location, exactly=True)
+        if not _lies_within(launch.cwd, location.root):
+            raise no_answer()
+        check_mountable(PurePath(location.root))
+        return share_of(profile, location, launch.porter)
+
+    async def cwd(self, share: Share, wanted: str) -> str:
+        folder = await self._ask(share.porter, Cwd(share, wanted), str, exactly=False)
+        if not _lies_within(folder, share.root):
+            raise no_answer()
+        return folder
+
+    async def open_folder(self, share: Share) -> Channel:
+        """A channel that is ready for workspace calls."""
+        channel = await self._open(share.porter)
+        try:
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                await channel.ask(Serve(share), bool)
+        except BaseException:
+            channel.close()
+            raise
+        return channel
+
+    async def serve(self, share: Share, connection: Connection) -> Files:
+        """Raises if a porter refuses the folder. With no porter, the guest's calls wait for one."""
+        channel = None
+        if self.present(share.porter):
+            with contextlib.suppress(*_BROKEN):
+                async with asyncio.timeout(BRIEF_SECONDS):
+                    channel = await self.open_folder(share)
+        return PorterFiles(self, share, connection, channel)
+
+
+def _again(call: list[bytes]) -> list[bytes]:
+    return calls.repeated(call) if call and len(call[0]) == calls.HEADER.size else call
+
+
+class PorterFiles:
+    """Keeps each call until its reply has come, so that the next porter can be asked instead."""
+
+    def __init__(
+        self, porters: Porters, share: Share, connection: Connection, channel: Channel | None
+    ) -> None:
+        self._porters, self._share, self._connection = porters, share, connection
+        self._channel = channel
+        self._unanswered: deque[list[bytes]] = deque()
+        self._job: asyncio.Task[None] | None = None
+        self._heard = 0.0  # when the last reply came, or the wait for one began
+        self._closed = False
+
+    @property
+    def waiting(self) -> bool:
+        absent = not self._channel and not self._porters.present(self._share.porter)
+        silent = time.monotonic() - self._heard > PATIENCE_SECONDS
+        return bool(self._unanswered) and (absent or silent)
+
+    def pump(self) -> None:
+        if not self._job and self._take():
+            self._job = asyncio.create_task(self._work())
+
+    def _take(self) -> bool:
+        if not (self._unanswered or self._closed):
+            self._unanswered += take_calls(self._connection)
+            self._heard = time.monotonic()
+        return bool(self._unanswered) and not self._closed
+
+    async def _work(self) -> None:
+        try:
+            while self._take():
+                try:
+                    await self._carry(await self._connected())
+                except SpaceKernelsError:  # the folder is no longer there
+                    while self._unanswered:
+                        self._reply([bytes([errno.ENOENT])])
+                except _BROKEN:
+                    self._hang_up()
+                    await asyncio.sleep(_PAUSE_SECONDS)
+                await asyncio.sleep(0)  # calls and replies may both be buffered by the thousand
+        finally:
+            self._job = None
+            if self._closed:
+                self._hang_up()
+
+    async def _connected(self) -> Channel:
+        if not self._channel or self._channel.ended:
+            self._hang_up()
+            self._channel = await self._porters.open_folder(self._share)
+        return self._channel
+
+    async def _carry(self, channel: Channel) -> None:
+        for call in self._unanswered:
+            channel.send(call)
+        self._unanswered = deque(map(_again, self._unanswered))  # they may take effect from now on
+        while self._unanswered:
+            self._reply(await channel.receive())
+        if channel.has_unsent:  # which would pile up in our memory
+            raise ValueError("the porter answers calls that it has not read")
+
+    def _reply(self, reply: list[bytes]) -> None:
+        self._unanswered.popleft()
+        self._heard = time.monotonic()
+        self._connection.send(Stream.FILES, reply)
+
+    def _hang_up(self) -> None:
+        if self._channel:
+            self._channel.close()
+        self._channel = None
+
+    async def drain(self) -> None:
+        if self._job and not self.waiting:
+            await asyncio.wait([self._job], timeout=BRIEF_SECONDS)
+        if job := self._job:
+            job.cancel()
+            await asyncio.wait([job])
+            self._job = None  # a task that never began runs no `finally`
+            self._hang_up()
+        self._connection.put_back_calls(self._unanswered)
+        self._unanswered.clear()
+
+    def close(self) -> None:
+        self._closed = True
+        if self._job:
+            grace = 0 if self.waiting else BRIEF_SECONDS
+            asyncio.get_running_loop().call_later(grace, self._job.cancel)
+        else:
+            self._hang_up()

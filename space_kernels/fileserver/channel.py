@@ -1,0 +1,47 @@
+"""The porter's end of one channel. It blocks, so a slow disk stalls only that channel's kernel."""
+
+import contextlib
+import select
+import socket
+from collections.abc import Iterator
+
+from space_kernels.errors import SpaceKernelsError
+from space_kernels.protocol import fileserver
+from space_kernels.protocol.fileserver import Answer, Cwd, Locate, Request, Serve, encode, framed
+from space_kernels.workspace.host.shares import locate
+
+
+def _messages(channel: socket.socket) -> Iterator[list[bytes]]:
+    receiver, hang_up = fileserver.new_inbox(), select.poll()
+    hang_up.register(channel, select.POLLHUP)
+    while data := channel.recv(2**18):
+        receiver.inbox += data
+        while (message := receiver.next_message()) is not None:
+            if hang_up.poll(0):  # the daemon gave up, and another porter may have done more since
+                return
+            yield message
+
+
+def answer(channel: socket.socket) -> None:
+    with channel, contextlib.suppress(ConnectionError):
+        messages = _messages(channel)
+        if (first := next(messages, None)) is None:
+            return
+        try:
+            _obey(fileserver.decode(first, Request), channel, messages)
+        except SpaceKernelsError as error:
+            channel.sendall(framed(encode(Answer(error=(error.cause, error.fix)))))
+
+
+def _obey(request: Request, channel: socket.socket, calls: Iterator[list[bytes]]) -> None:
+    match request:
+        case Locate(cwd, private, environments, project):
+            location = locate(cwd, private, environments, project=project)
+            channel.sendall(framed(encode(Answer(location))))
+        case Cwd(share, wanted):
+            channel.sendall(framed(encode(Answer(share.cwd(wanted)))))
+        case Serve(share):
+            with contextlib.closing(share.open()) as server:
+                channel.sendall(framed(encode(Answer(True))))
+                for call in calls:
+                    channel.sendall(framed(server.handle(call)))

@@ -1,0 +1,1 @@
+"""A network namespace for each kernel, with its tap and its firewall."""

@@ -1,0 +1,260 @@
+"""The daemon's calls, each with the type of its result.
+
+A call's name on the wire is its class's, in snake case. Clients and daemons of different releases
+meet, so a name never changes, and a new field has a default.
+"""
+
+import re
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from space_kernels.snapshots.manifest import Summary
+
+R = TypeVar("R")
+State = Literal["running", "paused", "suspended", "exited"]
+Line = Annotated[str, Meta(pattern=r"\A[^\x00-\x1f\x7f\ud800-\udfff]{1,256}\Z")]
+Label = Annotated[str, Meta(pattern=r"\A[^\ud800-\udfff]{0,4096}\Z")]
+Labels = Annotated[dict[Line, Label], Meta(max_length=32)]
+Port = Annotated[int, Meta(ge=0, le=65535)]
+Rules = Annotated[list[str], Meta(max_length=1000)]
+# The relay's own messages carry this in their metadata, with the kind of notice that they are.
+NOTICE, ROLLBACK = "space_kernels_notice", "rollback"
+
+
+class Launch(Struct, frozen=True):
+    """What a client supplies with each start and restart."""
+
+    cwd: str
+    env: dict[str, str]
+    private: list[str]
+    environments: list[str]
+    porter: str = ""  # the name of its file server
+
+
+class Limits(Struct, frozen=True, forbid_unknown_fields=True):
+    """How a caller narrows a profile for one kernel."""
+
+    allow: Rules | None = None  # in place of all that the profile allows
+    deny: Rules = []
+    package_index: bool | None = None  # by default, kept unless `allow` is given
+    workspace: Literal["rw", "ro", "none"] | None = None
+
+
+class Pool(Struct):
+    size: int
+    pids: list[int]
+
+
+class DaemonStatus(Struct):
+    pid: int
+    revision: str
+    kernels: int
+    pools: dict[str, Pool]
+
+
+class Launched(Struct):
+    connection: dict[str, Any]  # as in Jupyter's connection file
+    run: int  # counts the kernel's processes
+    warning: str | None
+
+
+class Description(Struct):
+    id: str
+    profile: str
+    state: str
+    vmm: str
+    emulated: bool
+    pid: int | None
+    created: float
+    busy: bool
+    lasting: bool
+    attached: bool
+    exited: bool
+    labels: dict[str, str]
+    drained: bool | UnsetType = UNSET  # a daemon suspended it mid-cell, to be drained or to stop
+    host: str | UnsetType = UNSET  # the other host that holds it
+    user: str | UnsetType | None = UNSET  # on a system daemon
+
+
+class Checkpointed(Struct):
+    id: str
+    kernel: str
+    name: str | None
+    created: float
+    stored: int
+    frozen_seconds: float
+
+
+class EgressDecision(Struct):
+    time: float
+    outcome: str
+    what: str
+    reason: str
+    rule: str | None  # one that would lift a refusal
+    allowable: bool
+    allowed_now: bool
+
+
+class Call(Struct, Generic[R], forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class KernelCall(Call[R]):
+    kernel: str  # an id, or the start of one
+
+
+def name_of(call: type[Call[Any]]) -> str:
+    return re.sub(r"\B[A-Z]", r"_\g<0>", call.__name__).lower()
+
+
+class Status(Call[DaemonStatus]): ...
+
+
+class Drain(Call[None]): ...
+
+
+class Shutdown(Call[None]): ...
+
+
+class Prepare(Call[None]):
+    """Build the profile's template if need be, and fill its pool."""
+
+    profile: str
+    recheck_host: bool = False
+
+
+class Kernelspecs(Call[dict[str, dict[str, Any]]]): ...
+
+
+class Watch(Call[None]):
+    """The response stays open, with a line for each thing that happens to a kernel."""
+
+
+class Porter(Call[None]):
+    """The connection then leaves HTTP, and belongs to the caller's file server."""
+
+    name: Label
+    version: int
+
+
+class List(Call[list[Description]]): ...
+
+
+class Describe(KernelCall[Description]): ...
+
+
+class Start(Call[Launched]):
+    """The response stays open as the client's attachment, with a line for each exit."""
+
+    kernel: Line
+    key: Line
+    profile: str
+    launch: Launch
+    lasting: bool = False
+    labels: Labels | None = None
+    limits: Limits | None = None
+
+
+class Attach(KernelCall[Launched]):
+    """Like `Start`, for a kernel that has outlived its daemon or its client."""
+
+
+class Mark(KernelCall[None]):
+    lasting: bool | None = None
+    labels: Labels | None = None
+
+
+class Restart(KernelCall[Launched]):
+    launch: Launch
+
+
+class Signal(KernelCall[None]):
+    number: Annotated[int, Meta(ge=0, le=64)]
+    leaving: bool  # it is the interrupt with which Jupyter begins each shutdown
+
+
+class Release(KernelCall[None]):
+    """Like `Stop`, but only for a kernel that is here. One that is gone is no error."""
+
+
+class Stop(KernelCall[None]): ...
+
+
+class Connection(KernelCall[dict[str, Any]]): ...
+
+
+class Connect(KernelCall[str]):
+    """Gives the path of a connection file."""
+
+
+class Moved(Call[None]):
+    old: str
+    new: str
+    porter: str = ""  # another of the user's servers can have other files at the same path
+
+
+class Pause(KernelCall[None]): ...
+
+
+class Suspend(KernelCall[None]): ...
+
+
+class Resume(KernelCall[None]): ...
+
+
+class Checkpoint(KernelCall[Checkpointed]):
+    name: str | None = None
+
+
+class Snapshots(Call[list[Summary]]):
+    kernel: str | None = None
+
+
+class Rollback(KernelCall[str]):
+    """Gives the snapshot that undoes it."""
+
+    snapshot: str
+
+
+class Fork(KernelCall[list[str]]):
+    snapshot: str | None = None
+    count: Annotated[int, Meta(ge=1, le=64)] = 1
+
+
+class ExportDisk(Call[int]):
+    """Gives the disk's size. Its data comes first, for the caller to write with its rights."""
+
+    snapshot: str
+
+
+class RotateKey(Call[None]):
+    to: str | None = None
+
+
+class EgressLog(KernelCall[list[str]]): ...
+
+
+class EgressDecisions(KernelCall[list[EgressDecision]]): ...
+
+
+class EgressRule(KernelCall[None]):
+    rule: str
+    allow: bool
+
+
+class Forward(KernelCall[int]):
+    port: Port
+    host_port: Port = 0
+
+
+class SecretSet(Call[None]):
+    name: str
+    value: Annotated[str, Meta(pattern=r"\A([0-9a-f]{2})*\Z")]
+
+
+class SecretList(Call[list[str]]): ...
+
+
+class SecretRemove(Call[None]):
+    name: str

@@ -1,0 +1,188 @@
+"""The toolbar, menu, palette and side panel, beyond the main journey."""
+
+import json
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.end_to_end.browser.lab import running_lab
+from tests.support.host import SMALL
+
+pytestmark = [pytest.mark.native, pytest.mark.slow]
+
+GUARDED = f"""
+[profiles.guarded]
+{SMALL}
+pool = 0
+checkpoint_every = "off"
+allow = ["twin.test"]
+may_allow = ["allowed.test"]
+"""
+FETCH = "import os; os.system('curl -sf -o /dev/null http://{}/') == 0"
+MARKUP = "<img src=x onerror=alert(1)>"
+
+
+@pytest.fixture(scope="module")
+def lab(host, tmp_path_factory):
+    """One page for all, since it takes long to load. Each test leaves work.ipynb in front."""
+    with host.also(GUARDED):
+        host.client.call("prepare", profile="guarded")
+        with running_lab(host, tmp_path_factory.mktemp("lab"), base_url="/user/a/") as lab:
+            lab.open("work.ipynb", "space-guarded")
+            lab.show_panel()
+            yield lab
+
+
+def kernel_of(lab, path):
+    return lab.server.sessions()[path]["kernel"]["id"]
+
+
+def test_a_fork_opens_in_a_new_notebook_and_goes_its_own_way(lab):
+    lab.run("x = 'then'")
+    lab.checkpoint(MARKUP)
+    lab.run("x = 'now'")
+    heading = lab.panel.get_by_role("heading", level=2)
+
+    lab.snapshots.filter(has_text=MARKUP).get_by_role("button", name="Fork").click()
+    expect(heading).to_have_text("work-fork1.ipynb")
+    lab.wait_until_idle()
+
+    assert kernel_of(lab, "work-fork1.ipynb") != kernel_of(lab, "work.ipynb")
+    expect(lab.notebook).to_contain_text("x = 'now'")  # it had not been saved
+    assert lab.value("x") == "'then'"
+    lab.page.get_by_role("tab", name="work.ipynb").click()
+    expect(heading).to_have_text("work.ipynb")
+    assert lab.value("x") == "'now'"
+    expect(lab.page.locator("img[src=x]")).to_have_count(0)
+
+
+def test_a_blocked_connection_can_be_allowed_only_where_the_profile_permits(lab):
+    expect(lab.panel).to_contain_text("No blocked connections")
+
+    assert lab.value(FETCH.format("allowed.test")) == "False"
+    assert lab.value(FETCH.format("forbidden.test")) == "False"
+    forbidden = lab.blocked.filter(has_text="forbidden.test")
+    expect(forbidden.first).to_contain_text("does not let you allow it")
+    expect(forbidden.get_by_role("button")).to_have_count(0)
+
+    lab.blocked.get_by_role("button", name="Allow allowed.test").first.press("Enter")
+    expect(lab.dialog).to_contain_text("allowed.test")
+    lab.answer("Allow")
+
+    expect(lab.blocked.filter(has_text="allowed.test")).to_have_count(0)
+    expect(lab.panel.locator(":focus")).to_have_count(1)
+    assert lab.value(FETCH.format("allowed.test")) == "True"
+
+
+def test_the_keyboard_is_enough(lab):
+    press, focused = lab.page.keyboard.press, lab.page.locator(":focus").first
+    lab.run("x = 1")
+
+    lab.palette("Checkpoint Kernel…")
+    expect(lab.dialog.get_by_role("textbox")).to_be_focused()
+    with lab.posting("snapshots"):
+        press("Enter")
+    expect(lab.snapshots.nth(1)).to_contain_text("checkpoint-1")
+    lab.run("x = 2")
+
+    lab.palette("Show Kernel Snapshots and Network")
+    expect(lab.panel).to_be_focused()
+    for _ in ("Snapshots", "Checkpoint", "Fork", "Roll back"):
+        press("Tab")
+    expect(focused).to_have_text("Roll back")
+    press("Enter")
+    expect(lab.dialog.get_by_role("button", name="Roll back")).to_be_focused()
+    with lab.posting("rollback"):
+        press("Enter")
+    expect(focused).to_have_text("Roll back")
+    assert lab.value("x") == "1"
+
+    toolbar = lab.notebook.get_by_role("toolbar", name="main area")
+    toolbar.locator('[tabindex="0"]').first.focus()  # Tab lands on the button last used
+    for key in ["ArrowRight"] * 20 + ["ArrowLeft"] * 20:
+        if not lab.button("Suspend").evaluate("button => button.matches(':focus')"):
+            press(key)
+    press("Enter")
+    expect(lab.state).to_have_text("Suspended")
+    press("ArrowRight")
+    press("Space")
+    expect(lab.state).to_have_text("Running")
+
+
+def test_a_rollback_can_be_undone(lab):
+    lab.run("x = 'before'")
+    lab.checkpoint("earlier")
+    lab.run("x = 'after'")
+    lab.roll_back("earlier")
+    assert lab.value("x") == "'before'"
+
+    lab.page.locator(".jp-Notification-Status").click()
+    notice = lab.page.locator(".jp-Notification-List-Item", has_text="Rolled back to “earlier”")
+    with lab.posting("rollback"):
+        notice.get_by_role("button", name="Undo").click()
+    lab.page.get_by_role("button", name="Hide notifications").click()
+
+    assert lab.value("x") == "'after'"
+
+
+def test_an_open_page_follows_changes_made_elsewhere_and_outlasts_the_server(lab, host):
+    kernel = kernel_of(lab, "work.ipynb")
+    lab.run("x = 1")
+
+    host.client.call("checkpoint", kernel=kernel, name="from outside")
+    expect(lab.snapshots.filter(has_text="from outside")).to_be_visible()
+    host.client.call("pause", kernel=kernel)
+    expect(lab.state).to_have_text("Paused")
+    lab.menu("Kernel", "Resume Kernel").click()
+    expect(lab.state).to_have_text("Running")
+
+    lab.server.restart()
+    expect(lab.state).to_have_text("Suspended")
+    if lab.dialog.filter(has_text="Server Connection Error").count():  # JupyterLab polled meanwhile
+        lab.answer("Close")
+    lab.wait_until_idle()
+    assert lab.value("x") == "1"
+    expect(lab.state).to_have_text("Running")
+
+
+def test_a_refusal_is_shown_whole_and_as_text(lab):
+    message = f"The disk is full. {MARKUP} " + "Free some space. " * 20
+    refusal = {"status": 500, "content_type": "application/json"}
+    refusal["body"] = json.dumps({"message": message})
+    lab.page.route(
+        "**/space-kernels/api/kernels/*/suspend*", lambda it: it.fulfill(**refusal), times=1
+    )
+
+    lab.button("Suspend").click()
+
+    expect(lab.dialog).to_contain_text(message.strip())
+    lab.answer("Close")
+    expect(lab.state).to_have_text("Running")
+
+
+def test_the_controls_take_their_colours_from_the_theme(lab):
+    button = lab.panel.get_by_role("button", name="Checkpoint the kernel")
+    expect(button).to_have_css("background-color", "rgb(255, 255, 255)")
+
+    lab.palette("Use Theme: JupyterLab Dark")
+
+    expect(button).to_have_css("background-color", "rgb(33, 33, 33)")
+    for text in (button, lab.state):
+        expect(text).to_have_css("color", "rgba(255, 255, 255, 0.87)")
+
+
+def test_a_local_kernel_has_no_controls(lab):
+    asked = []
+    lab.page.on("request", lambda request: asked.append(request.url))
+    lab.server.open("local.ipynb", "python3").close()
+
+    lab.page.get_by_role("region", name="File Browser").get_by_text("local.ipynb").dblclick()
+    expect(lab.notebook.locator(".jp-Toolbar-kernelName")).to_contain_text("ipykernel")
+
+    expect(lab.panel).to_contain_text("No microVM kernel")
+    expect(lab.controls).to_have_count(0)
+    expect(lab.menu("Kernel", "Suspend Kernel")).to_be_disabled()
+    route = f"space-kernels/api/kernels/{kernel_of(lab, 'local.ipynb')}"
+    assert [url for url in asked if route in url] == []
+    lab.page.keyboard.press("Escape")
+    lab.page.get_by_role("tab", name="work.ipynb").click()

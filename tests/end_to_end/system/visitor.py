@@ -1,0 +1,31 @@
+"""A Jupyter client of another uid, with a home that no other process can see.
+
+    visitor.py UID HOME
+
+It evaluates each line of its input, and prints the value as a line of JSON.
+"""
+
+import gc
+import json
+import os
+import sys
+from pathlib import Path
+
+from space_kernels.client.daemon import Client
+from space_kernels.config import kernelspecs
+from tests.fileserver.container import move_in
+from tests.support.notebook import Notebook
+
+
+def serve():
+    kernelspecs.install(Client().call("kernelspecs"))
+    names = {"Client": Client, "Notebook": Notebook, "Path": Path, "os": os}
+    gc.disable()  # collecting a client that was never closed can hang in ZMQ
+    for line in sys.stdin:
+        print(json.dumps(eval(json.loads(line), names), default=str), flush=True)
+
+
+if __name__ == "__main__":
+    move_in(int(sys.argv[1]), sys.argv[2])
+    os.chdir(sys.argv[2])
+    serve()
