@@ -1,8 +1,9 @@
 """Reads text from guests and users, and keeps it inert in terminals and logs."""
 
-import codecs
 import re
 from pathlib import Path
+
+import webencodings
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -25,6 +26,6 @@ def file_tail(path: Path) -> str:
 
 
 def decode_file(data: bytes, errors: str = "strict") -> str:
-    """UTF-8, or UTF-16 as PowerShell writes it."""
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if utf16 else "utf-8-sig", errors)
+    """UTF-8, or what a byte order mark says: PowerShell writes UTF-16."""
+    text: str = webencodings.decode(data, "utf-8", errors)[0]
+    return text

@@ -18,7 +18,7 @@ def parse_toml(data: bytes) -> dict[str, Any]:
     try:
         text = decode_file(data)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise SpaceKernelsError(f"Line {line} is not UTF-8.", "Save the file as UTF-8.") from error
     try:
         document = tomllib.loads(re.sub(r"\r+\n?", "\n", text))

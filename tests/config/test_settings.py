@@ -34,12 +34,21 @@ def test_a_config_reads_as_written():
     assert "python" in config.profiles
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("mark", "encoding"),
+    [("", "utf-8"), ("\ufeff", "utf-8"), ("\ufeff", "utf-16-le"), ("\ufeff", "utf-16-be")],
+)
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_the_way_an_editor_saved_it_makes_no_difference(encoding, newline):
-    saved = SAMPLE.replace("\n", newline).encode(encoding)
+def test_the_way_an_editor_saved_it_makes_no_difference(mark, encoding, newline):
+    saved = (mark + SAMPLE).replace("\n", newline).encode(encoding)
 
     assert parse_config(saved, Path()) == parse_config(SAMPLE.encode(), Path())
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+def test_a_byte_that_is_not_text_is_reported_on_its_own_line(mark):
+    with pytest.raises(SpaceKernelsError, match="Line 3 is not UTF-8"):
+        parse_config(mark.encode() + b"#\n#\n#\xe9\n", Path())
 
 
 @pytest.mark.parametrize(
