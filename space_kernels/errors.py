@@ -22,3 +22,7 @@ class NotPermitted(SpaceKernelsError):
 
 class BadInput(SpaceKernelsError):
     """An argument makes no sense."""
+
+
+class Unreachable(SpaceKernelsError):
+    """The daemon is down, or is stopping. It may come back, with its kernels."""

@@ -1,4 +1,4 @@
-"""Threads that are used once, since namespaces belong to a thread and outlast a call."""
+"""Threads, for work that would block the event loop."""
 
 import asyncio
 from collections.abc import Callable
@@ -8,7 +8,13 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
+def without_queue(name: str) -> ThreadPoolExecutor:
+    """It grows as it must, so that no work waits for other work. Idle threads are used again."""
+    return ThreadPoolExecutor(2**16, name)
+
+
 def in_own_thread(work: Callable[[], T]) -> Future[T]:
+    """The thread is used once, since namespaces belong to a thread and outlast a call."""
     thread = ThreadPoolExecutor(1)
     try:
         return thread.submit(work)
@@ -18,10 +24,11 @@ def in_own_thread(work: Callable[[], T]) -> Future[T]:
 
 async def run_to_its_end(work: Callable[[], T], undo: Callable[[T], object] = lambda _: None) -> T:
     """For brief work. A caller that is cancelled waits for it, and so can clear up after it."""
-    job = in_own_thread(work)
+    job = asyncio.wrap_future(in_own_thread(work))
     try:
-        return await asyncio.shield(asyncio.wrap_future(job))
+        return await asyncio.shield(job)
     except asyncio.CancelledError:
+        await asyncio.wait([job])
         if not job.exception():
             undo(job.result())
         raise

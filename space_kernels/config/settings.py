@@ -155,14 +155,20 @@ def parse_config(data: bytes, folder: Path) -> Config:
     return _Reader(folder).config(values.parse_toml(data))
 
 
-def load_config(file: Path) -> Config:
+def read_config(file: Path) -> bytes:
     try:
-        return parse_config(file.read_bytes(), file.parent)
+        return file.read_bytes()
     except FileNotFoundError:
-        return Config()
+        return b""
     except OSError as error:
         raise SpaceKernelsError(
             f"Cannot read {file}: {error.strerror}.", "Make it a file that you can read."
         ) from error
+
+
+def load_config(file: Path, data: bytes | None = None) -> Config:
+    data = read_config(file) if data is None else data
+    try:
+        return parse_config(data, file.parent)
     except SpaceKernelsError as error:
         raise SpaceKernelsError(f"{file}: {error.cause}", error.fix) from error

@@ -16,10 +16,10 @@ from tornado import httpserver, netutil
 
 from space_kernels.base.paths import Paths, private_folder
 from space_kernels.base.revision import revision
-from space_kernels.config.settings import load_config
+from space_kernels.config.source import ConfigSource
 from space_kernels.daemon.api.handlers import application
-from space_kernels.daemon.api.idle_exit import Activity
-from space_kernels.daemon.daemon import Host, Templates, clear_vms
+from space_kernels.daemon.api.transport import Api
+from space_kernels.daemon.daemon import Daemon, Templates
 from space_kernels.daemon.templates.templates import VmTemplates
 from space_kernels.errors import SpaceKernelsError
 
@@ -35,18 +35,19 @@ def _tell_systemd(state: str) -> None:
             manager.sendto(state.encode(), address.replace("@", "\0", address.startswith("@")))
 
 
-def _listen(host: Host, activity: Activity, stack: contextlib.ExitStack) -> None:
-    for path, mode in ((host.paths.api_socket, 0o600), (host.paths.public_socket, 0o666)):
+def _listen(api: Api, stack: contextlib.ExitStack) -> None:
+    paths = api.daemon.paths
+    for path, mode in ((paths.api_socket, 0o600), (paths.public_socket, 0o666)):
         if path:
-            calls = application(host, activity, public=path == host.paths.public_socket)
+            calls = application(api, public=path == paths.public_socket)
             server = httpserver.HTTPServer(calls, max_body_size=_LARGEST_CALL, body_timeout=60)
             server.add_socket(netutil.bind_unix_socket(str(path), mode, backlog=1024))
             stack.callback(path.unlink, missing_ok=True)
             stack.callback(server.stop)
             logging.info("Listening on %s", path)
-    if host.oversight and (monitor := host.config().system.monitor):
+    if api.monitoring and (monitor := api.daemon.config.current().system.monitor):
         try:
-            stack.callback(host.oversight.application().listen(monitor[1], monitor[0]).stop)
+            stack.callback(api.monitoring.application().listen(monitor[1], monitor[0]).stop)
         except OSError as error:
             raise SpaceKernelsError(
                 f"Cannot listen on port {monitor[1]}: {error.strerror}.", "Change system.monitor."
@@ -56,20 +57,18 @@ def _listen(host: Host, activity: Activity, stack: contextlib.ExitStack) -> None
 async def _serve(
     paths: Paths, templates: Templates, idle_seconds: float | None, ready: Callable[[], None]
 ) -> None:
-    host = Host(paths, templates)
-    await host.recover()
-    activity = Activity(idle_seconds, lambda: any(host.kernels()))
+    api = Api(daemon := Daemon(paths, templates), idle_seconds)
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, activity.finished.set)
+        asyncio.get_running_loop().add_signal_handler(number, api.idle_exit.finished.set)
+    await daemon.recover()
     with contextlib.ExitStack() as stack:
-        _listen(host, activity, stack)
+        _listen(api, stack)
         if paths.system:
-            stack.callback(asyncio.create_task(host.warm()).cancel)
+            daemon.warming.soon()
             _tell_systemd("READY=1")
         ready()
-        await activity.finished.wait()
-    await host.close()
-    clear_vms(paths)  # not after a crash, since the next daemon adopts them
+        await api.idle_exit.finished.wait()
+    await daemon.close()
 
 
 def _as_a_system_service(paths: Paths) -> Paths:
@@ -78,7 +77,8 @@ def _as_a_system_service(paths: Paths) -> Paths:
             "A system daemon must run as root.", "Use sudo, or leave out --system."
         )
     os.umask(0o077)
-    public = load_config(paths.config_file).system.socket or paths.public_socket
+    private_folder(paths.state)
+    public = ConfigSource(paths).current().system.socket or paths.public_socket
     paths = dataclasses.replace(paths, public_socket=public)
     private_folder(paths.data)
     private_folder(paths.sockets, 0o711)

@@ -6,7 +6,7 @@ from typing import Any
 
 from space_kernels.base.paths import Paths
 from space_kernels.config.settings import Config, Profile
-from space_kernels.daemon.storage.user_storage import Archive
+from space_kernels.daemon.storage.user_storage import UserStorage
 from space_kernels.egress.authority import Authority, trust_variables
 from space_kernels.egress.credentials import Credentials
 from space_kernels.egress.decisions import OnBlocked
@@ -80,20 +80,20 @@ class Networks:
         self,
         namespace: Namespace,
         profile: Profile,
-        archive: Archive,
+        storage: UserStorage,
         on_blocked: OnBlocked,
         names: bytes | None,
         authority: Authority | None = None,
     ) -> Gateway:
         """Secrets and [network] come from today's config, and the rules from the kernel."""
-        config = archive.config()
+        config = storage.config()
         secrets = config.secrets.get(profile.name, ())
         return Gateway(
             namespace,
             policy=policy_of(profile),
             settings=config.network,
             authority=authority or self.authority,
-            secrets=Credentials(secrets, archive.secrets() if secrets else None),
+            secrets=Credentials(secrets, storage.secrets() if secrets else None),
             on_blocked=on_blocked,
             index=await self._package_index(profile),
             state=names,

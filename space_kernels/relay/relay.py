@@ -101,9 +101,16 @@ class Relay:
         return any(self._held.values())
 
     @property
+    def has_sent(self) -> bool:
+        return any(stream is Stream.SHELL for stream, _ in self._unanswered.requests.values())
+
+    @property
     def has_work(self) -> bool:
-        owed = self._unanswered.requests.values()
-        return self.has_held or any(s is Stream.SHELL for s, _ in owed) or self._output_trails
+        return self.has_held or self.has_sent or self._output_trails
+
+    def owes(self, request_id: str) -> bool:
+        """Whether a client waits for that cell's output."""
+        return request_id in self._unfinished.requests
 
     @property
     def _output_trails(self) -> bool:
@@ -142,7 +149,7 @@ class Relay:
             held.remove(request)
             self._release(Stream.CONTROL, request)
 
-    def notify(self, text: str, parent: dict[str, Any] | None = None) -> None:
+    def notify(self, text: str, parent: dict[str, Any] | None = None, **metadata: str) -> None:
         """Show a line under a cell, by default the one that is running."""
         if self.sockets.congested:  # a guest can cause notices without end
             return
@@ -150,7 +157,7 @@ class Relay:
         cells = (request.header for _, request in owed if request.type == "execute_request")
         with _UNUSABLE:
             content = {"name": "stderr", "text": text + "\n"}
-            self.publish("stream", content, parent or next(cells, {}))
+            self.publish("stream", content, parent or next(cells, {}), **metadata)
 
     def fail_sent(self, name: str, text: str) -> None:
         """End each request that the guest will never answer, so that no client waits for ever."""
@@ -198,8 +205,12 @@ class Relay:
         self.sockets.send(_REQUESTS[stream], signed(self._key, reply))
         self.publish("status", {"execution_state": "idle"}, request.header)
 
-    def publish(self, kind: str, content: dict[str, Any], parent: dict[str, Any]) -> None:
-        self.sockets.publish(signed(self._key, compose(kind, content, self._session, parent)))
+    def publish(
+        self, kind: str, content: dict[str, Any], parent: dict[str, Any], **metadata: str
+    ) -> None:
+        message = compose(kind, content, self._session, parent)
+        message.frames[2] = json.dumps(metadata).encode()
+        self.sockets.publish(signed(self._key, message))
         self.pump_soon()
 
     def pump_soon(self) -> None:

@@ -96,6 +96,10 @@ def open_qemu() -> Qemu:
     return Qemu(program, version[1] if version else "unknown")
 
 
+def open_vmm(name: str, firecracker: Path) -> base.Vmm:
+    return open_qemu() if name == "qemu" else open_firecracker(firecracker)[0]
+
+
 def _boot_obstacle(
     vmm: firecracker.Firecracker, image: Path, paths: Paths, *, retry: bool
 ) -> SpaceKernelsError | None:

@@ -24,10 +24,20 @@ _PIPE_SIZE = 2**16
 _START_SECONDS = 120
 
 
-def _identity(pid: int) -> str:
+def identity(pid: int) -> str:
     """Unlike a pid alone, this never comes to mean another process."""
     started = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
     return f"{pid} {started} {Path('/proc/sys/kernel/random/boot_id').read_text()}"
+
+
+def pid_of(known_as: str) -> int | None:
+    """The process with that `identity`: None if it has ended, and 0 if it is from another boot."""
+    pid, _, boot = known_as.split(" ") if known_as else ("", "", None)
+    if boot != identity(os.getpid()).split(" ")[2]:
+        return 0
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        return int(pid) if identity(int(pid)) == known_as else None
+    return None
 
 
 def _find(folder: Path) -> tuple[int, int] | None:
@@ -41,7 +51,7 @@ def _find(folder: Path) -> tuple[int, int] | None:
     except OSError:
         return None
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-        if _identity(pid) == record and not _ends_within(handle, 0):
+        if identity(pid) == record and not _ends_within(handle, 0):
             return pid, handle
     os.close(handle)
     return None
@@ -130,7 +140,7 @@ def spawn(command: Sequence[str | Path], folder: Path, fds: Sequence[int] = ()) 
         )
         undo.callback(child.wait)
         undo.callback(child.kill)
-        (folder / _RECORD).write_text(_identity(child.pid))
+        (folder / _RECORD).write_text(identity(child.pid))
         running = Running(child.pid, os.pidfd_open(child.pid), console, child)
         undo.pop_all()
     return running

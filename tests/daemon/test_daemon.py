@@ -11,7 +11,7 @@ import pytest
 
 from space_kernels import SpaceKernelsError
 from space_kernels.base.paths import Paths, private_folder
-from space_kernels.daemon.api.idle_exit import Activity
+from space_kernels.daemon.api.idle_exit import IdleExit
 from space_kernels.daemon.users.kernels import resolve_id
 from tests.support.events import wait_for_exit
 from tests.support.host import Host, running_host
@@ -65,11 +65,11 @@ def test_a_new_daemon_clears_a_vm_that_it_has_no_note_of():
 
 def test_an_idle_daemon_finishes_but_not_during_a_call():
     async def scene():
-        activity = Activity(idle_seconds=1e-9)
-        with activity.during_call():
-            await Activity(idle_seconds=1e-3).finished.wait()
-            assert not activity.finished.is_set()
-        await activity.finished.wait()
+        idle_exit = IdleExit(idle_seconds=1e-9)
+        with idle_exit.during_call():
+            await IdleExit(idle_seconds=1e-3).finished.wait()
+            assert not idle_exit.finished.is_set()
+        await idle_exit.finished.wait()
 
     asyncio.run(scene())
 

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from space_kernels.config.settings import Profile
 from space_kernels.daemon.link.connection import Connection
-from space_kernels.daemon.link.offsets import Marks
-from space_kernels.daemon.workspace.local import Launch
-from space_kernels.daemon.workspace.remote import Porters
+from space_kernels.daemon.link.offsets import Offsets
+from space_kernels.daemon.workspace.remote import RemoteWorkspaces
 from space_kernels.link.endpoint import GuestEndpoint, HostEndpoint
 from space_kernels.link.streams import Stream
+from space_kernels.protocol.calls import Launch
 from space_kernels.workspace import calls
 from tests.support.cache import REPOSITORY
 
@@ -29,7 +29,7 @@ class Guest:
         self.files = None
         self._end, self._changed = GuestEndpoint(), asyncio.Event()
         host = HostEndpoint()
-        self.marks = Marks(folder, host)
+        self.marks = Offsets(folder, host)
         self.connection = Connection(host, self.marks, lambda: None, lambda error: None)
         self.connection.flush = self._changed.set
         self.connection.endpoint.greet()
@@ -63,8 +63,8 @@ class Guest:
 class Rig(contextlib.ExitStack):
     def __init__(self):
         super().__init__()
-        self.porters = Porters()
-        self.callback(self.porters.close)
+        self.workspaces = RemoteWorkspaces()
+        self.callback(self.workspaces.close)
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self.folder.chmod(0o755)
         self.home = self.folder / "home"
@@ -90,22 +90,22 @@ class Rig(contextlib.ExitStack):
         return porter
 
     async def admit(self, name=NAME):
-        self.porters.add(name, (await asyncio.get_running_loop().sock_accept(self._listener))[0])
+        self.workspaces.add(name, (await asyncio.get_running_loop().sock_accept(self._listener))[0])
 
     def impostor(self, name=NAME):
         """The porter's end of its connection, for a test to play the porter."""
         ours, theirs = socket.socketpair()
-        self.porters.add(name, ours)
+        self.workspaces.add(name, ours)
         theirs.sendall(b".")
         return self.enter_context(theirs)
 
     async def plan(self, profile=PROFILE, cwd=None, name=NAME, private=()):
         launch = Launch(str(cwd or self.home), {}, [], [], name)
-        return await self.porters.plan(profile, launch, private)
+        return await self.workspaces.plan(profile, launch, private)
 
     async def guest(self, share, guest=None):
         guest = guest or Guest(self.folder)
         self.callback(guest.marks.close)
-        guest.files = await self.porters.serve(share, guest.connection)
+        guest.files = await self.workspaces.serve(share, guest.connection)
         self.callback(guest.files.close)
         return guest

@@ -72,7 +72,7 @@ async def test_calls_have_the_callers_rights_in_a_folder_that_the_daemon_cannot_
     assert b"secret" not in await guest.call(LOOKUP, b"/roots")
     await guest.call(MAKE, b"/sub", mode=stat.S_IFDIR | 0o755)
 
-    assert await rig.porters.cwd(share, f"{rig.home}/sub") == f"{rig.home}/sub"
+    assert await rig.workspaces.cwd(share, f"{rig.home}/sub") == f"{rig.home}/sub"
     assert ((inside / "made").stat().st_uid, (inside / "made").stat().st_gid) == (UID, UID)
     assert list(rig.home.iterdir()) == []
 
@@ -101,7 +101,7 @@ async def test_the_profile_and_the_hidden_paths_hold_as_on_ones_own_daemon(rig):
     share = await rig.plan(profile, cwd=odd, private=[str(rig.home / "keys")])
     guest = await rig.guest(share)
 
-    assert (share.root, await rig.porters.cwd(share, str(odd))) == (str(rig.home), str(odd))
+    assert (share.root, await rig.workspaces.cwd(share, str(odd))) == (str(rig.home), str(odd))
     assert await guest.call(STAT, b"/keys") == refusal(errno.ENOENT)
     assert await guest.call(MAKE, b"/new", mode=FILE) == refusal(errno.EROFS)
     assert await rig.plan(dataclasses.replace(PROFILE, workspace="none"), name="/nobody") is None
@@ -173,7 +173,7 @@ async def test_a_hung_porter_holds_up_no_suspend_and_does_nothing_late(rig, monk
 async def test_a_porter_comes_back_to_a_new_daemon_and_leaves_when_nothing_needs_it(rig):
     porter = await rig.start_porter(linger=0.2, held=True)
     await rig.plan()
-    rig.porters.close()
+    rig.workspaces.close()
     await rig.admit()
     guest = await rig.guest(await rig.plan())
 
@@ -264,7 +264,7 @@ async def test_a_porter_that_answers_without_reading_is_cut_off(rig):
 
 @rigged
 async def test_a_user_holds_a_bounded_number_of_the_daemons_descriptors(rig):
-    oldest, *_, talker = [rig.impostor() for _ in range(remote.MOST_PORTERS + 1)]
+    oldest, *_, talker = [rig.impostor() for _ in range(remote.MOST_SERVERS + 1)]
     talker.sendall(b"more")
 
     for dropped in (oldest, talker):

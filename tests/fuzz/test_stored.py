@@ -78,7 +78,7 @@ IMAGE = {
 }
 MOMENT = (Path(__file__).parents[1] / "daemon/storage/format-1/moment").read_bytes()
 RECORD = formats.encode(
-    formats.Record("k", "", "f", 0, formats.decode(MOMENT, formats.SnapshotMeta).blueprint)
+    formats.Record("k", "", "f", 0, formats.decode(MOMENT, formats.SnapshotMeta).spec)
 )
 PACKED = values(SCALARS | st.none() | st.binary(max_size=9))
 

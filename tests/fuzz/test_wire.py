@@ -10,8 +10,8 @@ from types import SimpleNamespace
 
 from hypothesis import strategies as st
 
-from space_kernels.daemon.kernel.clients import Front
-from space_kernels.daemon.link.offsets import AdoptedEndpoint, Marks
+from space_kernels.daemon.kernel.clients import Clients
+from space_kernels.daemon.link.offsets import AdoptedEndpoint, Offsets
 from space_kernels.daemon.storage import formats
 from space_kernels.link import zmtp
 from space_kernels.link.endpoint import GuestEndpoint, HostEndpoint
@@ -45,7 +45,7 @@ def test_a_damaged_greeting_or_frame_raises_only_link_errors(data, cut, adopted)
     if adopted:
         host.receive(guest.data_to_send())
         with tempfile.TemporaryDirectory() as folder:
-            with contextlib.closing(Marks(Path(folder), host)) as marks:
+            with contextlib.closing(Offsets(Path(folder), host)) as marks:
                 marks.write()
             host = AdoptedEndpoint(Path(folder))
         host.greet()
@@ -107,9 +107,9 @@ def test_any_answer_of_the_agent_is_taken_or_fails_its_vm(answer):
         await vm.flush()
 
         sandbox = vm.sandbox
-        await sandbox.until(lambda: sandbox.exit or sandbox.failure)
+        await sandbox.until(lambda: sandbox.failure or sandbox.exit_code)
 
-        assert sandbox.failure or -255 <= sandbox.exit.code <= 255
+        assert sandbox.failure or -255 <= sandbox.exit_code <= 255
 
     scripted.play(script)
 
@@ -144,13 +144,13 @@ def jupyter_messages(*kinds):
 def test_any_jupyter_message_costs_only_itself(from_client, from_guest, asleep):
     async def script(vm):
         record, nothing = formats.decode(RECORD, formats.Record), lambda: None
-        kernel = SimpleNamespace(asleep=asleep, worked=nothing, wanted=nothing)
+        kernel = SimpleNamespace(notices_shown=nothing, worked=nothing, wanted=nothing)
         kernel.shut_down_asleep = nothing
-        front = Front(record, vm.folder, kernel)
-        front.tell_next_cell("notice")
-        relay, folder = front.relay, front.relay.sockets.folder
+        clients = Clients(record, vm.folder, kernel, asleep=asleep)
+        clients.tell_next_cell("kind", "notice")
+        relay, folder = clients.relay, clients.relay.sockets.folder
         kernel.messages_arrived = relay.pump_soon
-        vm.sandbox.owner = kernel
+        vm.sandbox.report_to(kernel)
         relay.attach(vm.sandbox)
         output, subscriber = await asyncio.open_unix_connection(folder / "iopub", limit=2**22)
         _, shell = await asyncio.open_unix_connection(folder / "shell")

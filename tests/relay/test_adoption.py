@@ -11,7 +11,7 @@ import zmq
 import zmq.asyncio
 
 from space_kernels.config.settings import Profile
-from space_kernels.daemon.vm.kernel_setup import Startup
+from space_kernels.daemon.vm.kernel_setup import KernelSetup
 from space_kernels.daemon.vm.sandbox import Sandbox
 from space_kernels.link.jupyter import compose
 from space_kernels.link.streams import Stream
@@ -33,7 +33,7 @@ class Scene:
 
     async def begin(self):
         sandbox = Sandbox(self.vm)
-        await Startup(sandbox, PlainTemplate.kernel, Profile("python", "Python")).start()
+        await KernelSetup(sandbox, PlainTemplate.kernel, Profile("python", "Python")).start()
         self.serve(sandbox)
         self.shell, self.iopub = self.context.socket(zmq.DEALER), self.context.socket(zmq.SUB)
         self.shell.identity = b"client"
@@ -43,7 +43,8 @@ class Scene:
         await self.iopub.recv_multipart()
 
     def serve(self, sandbox):
-        self.sandbox, sandbox.owner = sandbox, self
+        self.sandbox = sandbox
+        sandbox.report_to(self)
         self.relay = Relay(self.folder / "sockets", KEY, self)
         self.relay.attach(sandbox)
 
@@ -52,10 +53,15 @@ class Scene:
         self.relay.close(keep=True)
 
     async def come_back(self):
-        self.serve(await Sandbox.adopted(self.vm))
+        sandbox = Sandbox.adopted(self.vm, None, b"", "")
+        await sandbox.greet()
+        self.serve(sandbox)
 
     def messages_arrived(self):
         self.relay.pump_soon()
+
+    def kernel_exited(self, code):
+        pass
 
     def client_said(self, stream, message):
         return False
@@ -161,7 +167,8 @@ def test_without_marks_a_cell_whose_reply_was_lost_gets_an_error(play):
         behind = await scene.submit(f"{scene.gate('reached')}; {scene.gate('done')}")
         await scene.output(cell, until="a\n")
         await scene.until_sent(behind)
-        scene.sandbox.owner, scene.sandbox.keeps_messages = None, True
+        scene.sandbox.report_to(None)
+        scene.sandbox._keeps_messages = True
         await scene.pass_gate("go")
         await scene.sandbox.until(lambda: scene.sandbox.receive(Stream.SHELL))
 
@@ -178,14 +185,14 @@ def test_without_marks_a_cell_whose_reply_was_lost_gets_an_error(play):
 
 def test_the_next_daemon_learns_of_an_exit_that_the_last_was_told_of(play):
     async def script(scene):
-        scene.sandbox.owner = None
+        scene.sandbox.report_to(None)
         await scene.submit("import os; os._exit(7)")
-        await scene.sandbox.until(lambda: scene.sandbox.exit)
+        await scene.sandbox.until(lambda: scene.sandbox.exit_code)
         scene.sandbox.mark_received()
 
         scene.die()
         await scene.come_back()
 
-        assert (scene.sandbox.exit.code, scene.sandbox.has_process) == (7, False)
+        assert (scene.sandbox.exit_code, scene.sandbox.has_process) == (7, False)
 
     play(script)

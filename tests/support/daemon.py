@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import inspect
 import itertools
 import os
 import signal
@@ -10,22 +11,25 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
+
+import msgspec
 
 from space_kernels.base.paths import Paths
 from space_kernels.config.settings import Profile
 from space_kernels.daemon.api import handlers
-from space_kernels.daemon.kernel.timers import Caretaker
+from space_kernels.daemon.kernel.timers import Timers
 from space_kernels.daemon.main import run_daemon
 from space_kernels.daemon.network import Networks
-from space_kernels.daemon.storage.kernel_table import Records
+from space_kernels.daemon.storage.kernel_table import KernelTable
 from space_kernels.daemon.templates.templates import VmTemplates
-from space_kernels.daemon.vm import adoption
-from space_kernels.daemon.vm.kernel_setup import Startup
+from space_kernels.daemon.vm.kernel_setup import KernelSetup
 from space_kernels.daemon.vm.sandbox import Sandbox
 from space_kernels.images.library import GuestKernel
 from space_kernels.link.streams import Stream
 from space_kernels.snapshots.catalog import Catalog
 from space_kernels.snapshots.store import Store
+from space_kernels.vmm import choice
 from space_kernels.vmm.base import LINK_SOCKET
 from space_kernels.vmm.host import cpu
 from space_kernels.vmm.process import Process, connect
@@ -33,7 +37,12 @@ from space_kernels.vmm.process import Process, connect
 AGENT = Path(__file__).with_name("plain_agent.py")
 FAULTS = SimpleNamespace(full=False, steps_left=itertools.repeat(-1))
 # The store's own tests cut in between its single files.
-STEPS = [(Catalog, "commit"), (Records, "put"), (Store, "collect"), (Records, "delete_if_ended")]
+STEPS = [
+    (Catalog, "commit"),
+    (KernelTable, "put"),
+    (Store, "collect"),
+    (KernelTable, "delete_if_ended"),
+]
 
 
 @dataclass
@@ -63,7 +72,7 @@ class PlainTemplate:
     paths: Paths
     profile: Profile
     vmm = PlainVmm()
-    warning = None
+    warning = folder = None
     network = False
     kernel = GuestKernel(
         (sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"),
@@ -79,7 +88,7 @@ class PlainTemplate:
         folder = Path(tempfile.mkdtemp(dir=self.paths.vms, prefix=""))
         sandbox = Sandbox(PlainVm(Process([sys.executable, "-P", AGENT], folder)))
         try:
-            startup = Startup(sandbox, self.kernel, self.profile)
+            startup = KernelSetup(sandbox, self.kernel, self.profile)
             await startup.start()
             await startup.preload()
             await startup.settle()
@@ -100,18 +109,18 @@ class PlainTemplates:
     def forget_choice(self):
         pass
 
-    def sweep(self, config, in_use):
+    async def sweep(self, config, in_use):
         pass
 
 
 async def cut_link(self, kernel):
-    sandbox = self._service.find(kernel).body.sandbox
+    sandbox = self._kernels.find(kernel).machine.sandbox
     await sandbox.until(lambda: sandbox.connection.endpoint.connected or None)
     sandbox.connection.cut()
 
 
 def _connected(call, kernel):
-    sandbox = call._service.find(kernel).body.sandbox
+    sandbox = call._kernels.find(kernel).machine.sandbox
     return sandbox if sandbox and sandbox.connection.endpoint.connected else None
 
 
@@ -134,7 +143,7 @@ async def count_objects(self):
 
 
 async def full_next(self, kernel):
-    self._service.find(kernel).body.sandbox.vm.start_new_chain()
+    self._kernels.find(kernel).machine.sandbox.vm.start_new_chain()
 
 
 async def rename_cpu(self, name):
@@ -149,6 +158,16 @@ async def fill_disk(self, full):
 async def die_at(self, step):
     """The daemon will kill itself just before its `step`th lasting change from now."""
     FAULTS.steps_left = itertools.count(step, -1)
+
+
+def add_call(function):
+    names = list(inspect.signature(function).parameters)[1:]
+
+    async def handler(self, call):
+        return await function(self, **msgspec.structs.asdict(call))
+
+    handler.__annotations__["call"] = msgspec.defstruct("Call", [(name, Any) for name in names])
+    setattr(handlers.Handlers, f"_call_{function.__name__}", handler)
 
 
 def with_faults(function):
@@ -173,12 +192,12 @@ if __name__ == "__main__":
         fill_disk,
         die_at,
     ):
-        setattr(handlers.Call, f"_call_{call.__name__}", call)
+        add_call(call)
     for owner, name in STEPS:
         setattr(owner, name, with_faults(getattr(owner, name)))
     if sys.argv[1] == "process":  # it has no snapshots, so a kernel that is left just runs on
-        Caretaker._do = lambda self, event: None
-        adoption.open_vmm = lambda note: PlainVmm()
+        Timers._due = lambda self, event: None
+        choice.open_vmm = lambda name, program: PlainVmm()
     paths = Paths.from_environment()
     templates = PlainTemplates if sys.argv[1] == "process" else VmTemplates
     run_daemon(paths, templates, ready=lambda: print("ready", flush=True))

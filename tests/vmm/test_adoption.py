@@ -9,8 +9,8 @@ import sys
 import psutil
 import pytest
 
+from space_kernels.daemon.vm.adoption import adopt_vm
 from space_kernels.daemon.vm.sandbox import Sandbox
-from space_kernels.daemon.vm.setting import adopt_vm
 from space_kernels.netns import layout
 from space_kernels.vmm.process import Process, end_recorded_process
 from tests.support.cache import REPOSITORY

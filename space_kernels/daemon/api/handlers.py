@@ -3,224 +3,214 @@
 import asyncio
 import base64
 import contextlib
+import dataclasses
 import json
 import os
 import tempfile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import msgspec
-from msgspec import Meta
+from msgspec import UNSET
 from tornado import web
 
 from space_kernels.base import files
 from space_kernels.base.revision import revision
 from space_kernels.config import kernelspecs
-from space_kernels.daemon.api.idle_exit import Activity
-from space_kernels.daemon.api.transport import Exchange
-from space_kernels.daemon.cluster.ownership import Need
-from space_kernels.daemon.daemon import Host
-from space_kernels.daemon.kernel.kernel import Kernel
-from space_kernels.daemon.kernel.lifecycle import Event
+from space_kernels.config.settings import Config
+from space_kernels.daemon.api.transport import Api, Transport
+from space_kernels.daemon.kernel.kernel import Attachment, Kernel
+from space_kernels.daemon.kernel.lifecycle import Event, State
 from space_kernels.daemon.users import permissions
-from space_kernels.daemon.users.permissions import Limits
-from space_kernels.daemon.workspace.local import Launch
-from space_kernels.daemon.workspace.remote import Porters
+from space_kernels.daemon.users.kernels import UserKernels
+from space_kernels.daemon.vm.setting import remove_vm_folder
+from space_kernels.daemon.workspace.remote import RemoteWorkspaces
 from space_kernels.errors import BadInput, NotFound, NotPermitted, SpaceKernelsError
 from space_kernels.images.library import Library
-from space_kernels.protocol import fileserver
-from space_kernels.protocol.fileserver import place_of
+from space_kernels.protocol import calls
+from space_kernels.protocol.fileserver import VERSION, place_of
+from space_kernels.snapshots.store import Summary
 
-_Line = Annotated[str, Meta(pattern=r"\A[^\x00-\x1f\x7f\ud800-\udfff]{1,256}\Z")]
-_Label = Annotated[str, Meta(pattern=r"\A[^\ud800-\udfff]{0,4096}\Z")]
-_Labels = Annotated[dict[_Line, _Label], Meta(max_length=32)]
-_Port = Annotated[int, Meta(ge=0, le=65535)]
 _PIECE = 2**19
 
 
-class Call(Exchange):
+class Handlers(Transport):
     def _only_for_the_admin(self, what: str) -> None:
         if self._public:
             raise NotPermitted(f"On a shared daemon, only the admin can {what}.", "Ask them.")
 
+    def _config(self) -> Config:
+        """For new VMs. A bad edit stops whoever can mend it, and nobody else."""
+        return self._daemon.config.current() if self._public else self._daemon.config.checked()
+
+    def _find(self, call: calls.KernelCall[Any]) -> Kernel:
+        return self._kernels.find(call.kernel)
+
+    def _visible(self) -> list[UserKernels]:
+        return [self._kernels] if self._public else list(self._daemon.users.values())
+
     # The daemon.
 
-    async def _call_status(self) -> dict[str, Any]:
-        offered = self._public and permissions.offered_profiles(self._host.config(), self._caller)
+    async def _call_status(self, call: calls.Status) -> calls.DaemonStatus:
+        offered = self._public and permissions.offered_profiles(self._config(), self._caller)
         pools = {
-            name: {"size": pool.size, "pids": [each.vm.process.pid for each in pool.ready]}
-            for name, pool in self._host.pools.items()
+            name: calls.Pool(pool.size, [each.vm.process.pid for each in pool.ready])
+            for name, pool in self._daemon.pools.by_profile.items()
             if offered is False or name in offered
         }
-        kernels = len(await self._call_list())
-        return {"pid": os.getpid(), "revision": revision(), "kernels": kernels, "pools": pools}
+        kernels = sum(len(each.by_id) for each in self._visible())
+        return calls.DaemonStatus(os.getpid(), revision(), kernels, pools)
 
-    async def _call_drain(self) -> None:
+    async def _call_drain(self, call: calls.Drain) -> None:
         self._only_for_the_admin("drain or stop it")
-        await self._host.suspend_all()
-        await asyncio.gather(*(each.roaming.hand_back() for each in self._host.services.values()))
+        await self._daemon.drain()
+        await asyncio.gather(*(each.cluster.hand_back() for each in self._visible()))
 
-    async def _call_shutdown(self) -> None:
+    async def _call_shutdown(self, call: calls.Shutdown) -> None:
         self._only_for_the_admin("drain or stop it")
-        await self._host.suspend_all()
-        self._activity.finished.set()
+        with self._daemon.memory.closed():
+            await self._daemon.drain()
+        self._api.idle_exit.finished.set()
 
-    async def _call_prepare(self, profile: str, recheck_host: bool = False) -> None:
-        """Build the profile's template if need be, and fill its pool."""
-        if recheck_host:
+    async def _call_prepare(self, call: calls.Prepare) -> None:
+        pools, config = self._daemon.pools, self._config()
+        if call.recheck_host:
             self._only_for_the_admin("choose the VMM")
-            self._host.templates.forget_choice()
-        config = self._host.config()
-        found = permissions.profile_for(config, self._caller, profile)
-        await (await self._host.pool(config, found, self._progress)).fill()
+            pools.templates.forget_choice()
+        profile = permissions.profile_for(config, self._caller, call.profile)
+        await (await pools.get(config, profile, self._progress)).fill()
 
-    async def _call_kernelspecs(self) -> dict[str, Any]:
-        config, library, specs = self._host.config(), Library(self._host.paths.images), {}
+    async def _call_kernelspecs(self, call: calls.Kernelspecs) -> dict[str, dict[str, Any]]:
+        config, library, specs = self._config(), Library(self._daemon.paths.images), {}
         for name, profile in permissions.offered_profiles(config, self._caller).items():
-            image, pool = library.find(profile.image), self._host.pools.get(name)
+            image, pool = library.find(profile.image), self._daemon.pools.by_profile.get(name)
             language = image.manifest.kernel.language if image else "python"
             emulated = (pool.template.vmm.name if pool else config.vmm) == "qemu"
             specs[name] = kernelspecs.kernelspec(profile, language, emulated=emulated)
         return specs
 
-    async def _call_watch(self) -> None:
-        """The response stays open, with a line for each thing that happens to a kernel."""
-        watchers = self._service.watchers
-
+    async def _call_watch(self, call: calls.Watch) -> None:
         async def watch() -> None:
-            watchers.append(self._say)
-            await self._until_hung_up_or(self._activity.finished)
-            watchers.remove(self._say)
+            self._kernels.watchers.append(self._say)
+            await self._until_hung_up_or(self._api.idle_exit.finished)
+            self._kernels.watchers.remove(self._say)
 
         self._afterwards = watch
 
-    async def _call_porter(self, name: _Label, version: int) -> None:
-        """The connection then leaves HTTP, and is the caller's porter's."""
-        porters = self._service.workspaces
-        if version != fileserver.VERSION or not isinstance(porters, Porters):
+    async def _call_porter(self, call: calls.Porter) -> None:
+        workspaces = self._kernels.workspaces
+        if call.version != VERSION or not isinstance(workspaces, RemoteWorkspaces):
             raise BadInput(
-                "This daemon does not understand that porter.",
+                "This daemon does not understand that file server.",
                 "Install the same release of space-kernels as the daemon has.",
             )
 
-        async def hand_over() -> None:
+        async def pass_on() -> None:
             if not self._stream.closed():
                 with contextlib.closing(self.detach()) as stream:
-                    porters.add(name, stream.socket.dup())
+                    workspaces.add(call.name, stream.socket.dup())
 
-        self._afterwards = hand_over
+        self._afterwards = pass_on
 
-    # Kernels, and their leases.
+    # Kernels, and their clients.
 
-    async def _call_list(self) -> list[dict[str, Any]]:
-        services = [self._service] if self._public else self._host.services.values()
-        return [
-            _described(kernel) | ({"user": each.user} if self._host.paths.system else {})
-            for each in services
-            for kernel in each.kernels.values()
-        ]
+    async def _call_list(self, call: calls.List) -> list[calls.Description]:
+        found = []
+        for user in self._visible():
+            self._warnings += user.set_aside.values()
+            for kernel in user.by_id.values():
+                found.append(_described(kernel))
+                found[-1].user = user.user if self._daemon.paths.system else UNSET
+        return found
 
-    async def _call_describe(self, kernel: str) -> dict[str, Any]:
-        return _described(self._service.find(kernel))
+    async def _call_describe(self, call: calls.Describe) -> calls.Description:
+        return _described(self._find(call))
 
-    async def _call_start(
-        self,
-        kernel: _Line,
-        key: _Line,
-        profile: str,
-        launch: Launch,
-        lasting: bool = False,
-        labels: _Labels | None = None,
-        limits: Limits | None = None,
-    ) -> dict[str, Any]:
-        service = self._service = self._host.service_for(self._caller)
-        if kernel in service.kernels:
-            return await self._call_attach(kernel)
-        started = await service.start(
-            kernel, key, profile, launch, self._progress, limits or Limits(), labels or {}
-        )
-        started.record.lasting = lasting
-        return self._lease(started)
+    async def _call_start(self, call: calls.Start) -> calls.Launched:
+        kernels = self._kernels = self._daemon.kernels_for(self._caller)
+        if call.kernel in kernels.by_id:
+            return await self._attach(call.kernel, call.launch)
+        attachment = Attachment(self._caller.pid, self._report)
+        config = self._config()
+        kernel = await kernels.start(self._caller, config, call, attachment, self._progress)
+        return self._hold(kernel, attachment)
 
-    async def _call_attach(self, kernel: str) -> dict[str, Any]:
-        """Take the lease of a kernel that has outlived its daemon or its client."""
-        self._service = self._host.service_for(self._caller)
-        if not (found := self._service.kernels.get(kernel)):
-            raise NotFound(f"Kernel {kernel!r} is gone.", "Start another.")
-        await found.keeper.for_a_client()
-        if found.on_exit or found.is_starting:
-            raise SpaceKernelsError(f"Kernel {kernel!r} has a client.", "Start another.")
-        self._service.show_to_caller(found)
-        return self._lease(found)
+    async def _call_attach(self, call: calls.Attach) -> calls.Launched:
+        self._kernels = self._daemon.kernels_for(self._caller)
+        return await self._attach(call.kernel, None)
 
-    def _lease(self, kernel: Kernel) -> dict[str, Any]:
-        """The response stays open. It reports each exit, and lets the kernel go when it closes."""
+    async def _attach(self, id: str, launch: calls.Launch | None) -> calls.Launched:
+        if not (kernel := self._kernels.by_id.get(id)):
+            raise NotFound(f"Kernel {id!r} is gone.", "Start another.")
+        await kernel.ownership.for_a_client()
+        if kernel.attached or kernel.state is State.STARTING:
+            raise SpaceKernelsError(f"Kernel {id!r} has a client.", "Start another.")
+        self._kernels.open_to(self._caller, kernel)
+        before, attachment = kernel.record.client, Attachment(self._caller.pid, self._report)
+        kernel.attach(attachment)
+        launched = self._hold(kernel, attachment)
+        if before != kernel.record.client and not kernel.record.lasting:
+            # Or the next daemon would end it with the wrong process. A full disk is no refusal.
+            with contextlib.suppress(SpaceKernelsError):
+                await kernel.update()
+        if launch and kernel.state is State.EXITED:
+            await self._kernels.restart(kernel, launch)
+            return _launched(kernel)
+        return launched
 
-        def report_exit(run: int, code: int) -> None:
+    def _report(self, run: int, code: int | None) -> None:
+        if self._answered:
             self._say(run=run, exit=code)
 
-        async def hold() -> None:
-            if kernel.exit_code is not None:
-                report_exit(kernel.run, kernel.exit_code)
-            with self._activity.during_call():
-                await self._until_hung_up_or(kernel.stopped)
-                await self._service.release(kernel)
+    def _hold(self, kernel: Kernel, attachment: Attachment) -> calls.Launched:
+        """The response stays open. It reports each exit, and lets the kernel go when it closes."""
 
-        kernel.on_exit, self._afterwards = report_exit, hold
-        kernel.client = self._caller.pid
-        kernel.caretaker.attended()
-        if kernel.body.sandbox:
-            kernel.update_note()
+        async def hold() -> None:
+            if kernel.exit_code is not None and kernel.attached:
+                self._report(kernel.run, kernel.exit_code)
+            with self._api.idle_exit.during_call():
+                await self._until_hung_up_or(kernel.stopped)
+                with contextlib.suppress(SpaceKernelsError):  # it is logged, and tried again
+                    await kernel.detach(attachment)
+
+        self._afterwards = hold
         return _launched(kernel)
 
-    async def _call_mark(
-        self, kernel: str, lasting: bool | None = None, labels: _Labels | None = None
-    ) -> None:
-        found = self._service.find(kernel)
-        async with found.keeper.holding(Need.RECORD):
-            found.record.lasting = found.record.lasting if lasting is None else lasting
-            found.record.labels = found.record.labels if labels is None else labels
-            await found.remember()
+    async def _call_mark(self, call: calls.Mark) -> None:
+        given = {"lasting": call.lasting, "labels": call.labels}
+        await self._find(call).update(**{k: v for k, v in given.items() if v is not None})
 
-    async def _call_restart(self, kernel: str, launch: Launch) -> dict[str, Any]:
-        found = self._service.find(kernel)
-        await self._service.restart(found, launch)
-        return _launched(found)
+    async def _call_restart(self, call: calls.Restart) -> calls.Launched:
+        await self._kernels.restart(kernel := self._find(call), call.launch)
+        return _launched(kernel)
 
-    async def _call_signal(
-        self, kernel: str, number: Annotated[int, Meta(ge=0, le=64)], leaving: bool
-    ) -> None:
-        if found := self._service.kernels.get(kernel):
-            found.reactions.signal(number, leaving=leaving)
+    async def _call_signal(self, call: calls.Signal) -> None:
+        if kernel := self._kernels.by_id.get(call.kernel):
+            kernel.signal(call.number, leaving=call.leaving)
 
-    async def _call_release(self, kernel: str) -> None:
-        if found := self._service.kernels.get(kernel):
-            await self._service.stop(found)
+    async def _call_release(self, call: calls.Release) -> None:
+        if kernel := self._kernels.by_id.get(call.kernel):
+            await self._kernels.stop(kernel)
 
-    async def _call_stop(self, kernel: str) -> None:
-        found = self._service.find(kernel)
-        await found.keeper.fetch()
-        await self._service.stop(found)
+    async def _call_stop(self, call: calls.Stop) -> None:
+        await self._kernels.stop_by_id(call.kernel)
 
-    async def _call_connection(self, kernel: str) -> dict[str, Any]:
-        found = self._service.find(kernel)
-        self._service.show_to_caller(found)
-        return _connection_info(found)
+    async def _call_connection(self, call: calls.Connection) -> dict[str, Any]:
+        self._kernels.open_to(self._caller, kernel := self._find(call))
+        return _connection_info(kernel)
 
-    async def _call_connect(self, kernel: str) -> str:
-        info = await self._call_connection(kernel)
+    async def _call_connect(self, call: calls.Connect) -> str:
+        info = await self._call_connection(calls.Connection(call.kernel))
         path = Path(info["ip"]).with_name("kernel.json")
         files.write_atomically(path, json.dumps(info).encode())
         os.chown(path, self._caller.uid, -1)
         return str(path)
 
-    async def _call_moved(self, old: str, new: str, porter: str = "") -> None:
-        """Another of the user's servers can have other files at the same path."""
+    async def _call_moved(self, call: calls.Moved) -> None:
         every = (
-            kernel.follow_move(old, new)
-            for kernel in self._service.kernels.values()
-            if (share := kernel.record.blueprint.share)
-            and place_of(share.porter) == place_of(porter)
+            kernel.follow_move(call.old, call.new)
+            for kernel in self._kernels.by_id.values()
+            if (share := kernel.record.spec.share)
+            and place_of(share.porter) == place_of(call.porter)
         )
         for result in await asyncio.gather(*every, return_exceptions=True):
             if isinstance(result, BaseException):
@@ -228,102 +218,104 @@ class Call(Exchange):
 
     # Snapshots.
 
-    async def _call_pause(self, kernel: str) -> None:
-        await self._halt(kernel, Event.PAUSE)
+    async def _call_pause(self, call: calls.Pause) -> None:
+        await _halt(self._find(call), Event.PAUSE)
 
-    async def _call_suspend(self, kernel: str) -> None:
-        await self._halt(kernel, Event.SUSPEND)
+    async def _call_suspend(self, call: calls.Suspend) -> None:
+        await _halt(self._find(call), Event.SUSPEND)
 
-    async def _halt(self, kernel: str, event: Event) -> None:
-        if (found := self._service.find(kernel)).keeper.elsewhere:
-            await found.keeper.fetch()
-        await found.apply(event)
+    async def _call_resume(self, call: calls.Resume) -> None:
+        await self._find(call).apply(Event.RESUME)
 
-    async def _call_resume(self, kernel: str) -> None:
-        await self._service.find(kernel).apply(Event.RESUME)
-
-    async def _call_checkpoint(self, kernel: str, name: str | None = None) -> dict[str, Any]:
+    async def _call_checkpoint(self, call: calls.Checkpoint) -> calls.Checkpointed:
+        name = call.name
         if name is not None and not (name.strip() and name.isprintable() and len(name) <= 200):
             raise BadInput(f"{name!r} cannot name a snapshot.", "Use a short line of text.")
-        found = self._service.find(kernel)
+        kernel = self._find(call)
         if name and self._public:
-            await self._service.allowance.require_snapshot_space()
-        summary = await found.apply(Event.CHECKPOINT, name)
-        return {**msgspec.to_builtins(summary), "frozen_seconds": found.body.frozen_for}
+            await self._kernels.cleanup.done()
+            await self._kernels.quotas.require_snapshot_space()
+        summary = dataclasses.asdict(await kernel.checkpoint(name))
+        return calls.Checkpointed(**summary, frozen_seconds=kernel.machine.frozen_for)
 
-    async def _call_snapshots(self, kernel: str | None = None) -> Any:
-        await self._service.archive.tidied()
-        return msgspec.to_builtins(await self._service.snapshots(kernel))
+    async def _call_snapshots(self, call: calls.Snapshots) -> list[Summary]:
+        await self._kernels.cleanup.done()
+        return await self._kernels.snapshots(call.kernel)
 
-    async def _call_rollback(self, kernel: str, snapshot: str) -> str:
-        return await self._service.roll_back(self._service.find(kernel), snapshot)
+    async def _call_rollback(self, call: calls.Rollback) -> str:
+        return await self._kernels.roll_back(self._find(call), call.snapshot)
 
-    async def _call_fork(
-        self,
-        kernel: str,
-        snapshot: str | None = None,
-        count: Annotated[int, Meta(ge=1, le=64)] = 1,
-    ) -> list[str]:
-        forks = await self._service.fork(kernel, snapshot, count)
+    async def _call_fork(self, call: calls.Fork) -> list[str]:
+        forks = await self._kernels.fork(self._caller, call)
         if self._hung_up.is_set():  # they are lasting, and nobody would learn their ids
-            await asyncio.gather(*map(self._call_release, forks))
-        return forks
+            await asyncio.gather(*map(self._kernels.stop, forks))
+        return [fork.id for fork in forks]
 
-    async def _call_export_disk(self, snapshot: str) -> int:
-        """Gives the disk's size. Its data comes first, for the caller to write with its rights."""
-        with tempfile.TemporaryDirectory(dir=self._host.paths.vms) as folder:
-            disk = Path(folder) / "disk"
-            await asyncio.to_thread(self._service.archive.export_disk, snapshot, disk)
+    async def _call_export_disk(self, call: calls.ExportDisk) -> int:
+        disk = Path(tempfile.mkdtemp(dir=self._daemon.paths.vms), "disk")
+        try:
+            await asyncio.to_thread(self._kernels.storage.export_disk, call.snapshot, disk)
             with disk.open("rb") as file:
-                for start, end in files.data_extents(file.fileno()):
+                for start, end in files.data_extents(fd := file.fileno()):
                     for offset in range(start, end, _PIECE):
-                        data = os.pread(file.fileno(), min(_PIECE, end - offset), offset)
-                        await asyncio.wait(
-                            [self._say(progress=[offset, base64.b64encode(data).decode()])]
-                        )
+                        size = min(_PIECE, end - offset)
+                        data = base64.b64encode(await asyncio.to_thread(os.pread, fd, size, offset))
+                        await asyncio.wait([self._say(progress=[offset, data.decode()])])
                         if self._stream.closed():
                             raise SpaceKernelsError("The caller hung up.", "Try again.")
             return disk.stat().st_size
+        finally:
+            await remove_vm_folder(disk.parent)
 
-    async def _call_rotate_key(self, to: str | None = None) -> None:
+    async def _call_rotate_key(self, call: calls.RotateKey) -> None:
         self._only_for_the_admin("change keys")
-        await asyncio.to_thread(self._service.archive.rotate_key, to)
+        self._config()  # the key in the file, not in its last good copy
+        await asyncio.to_thread(self._kernels.storage.rotate_key, call.to)
 
     # The network.
 
-    async def _call_egress_log(self, kernel: str) -> list[str]:
-        return [str(each) for each in self._service.find(kernel).body.uplink.decisions]
+    async def _call_egress_log(self, call: calls.EgressLog) -> list[str]:
+        return [str(each) for each in self._find(call).machine.egress.decisions]
 
-    async def _call_egress_decisions(self, kernel: str) -> list[dict[str, Any]]:
-        found = self._service.find(kernel)
-        decisions = found.body.uplink.decisions
-        remedies = {each.remedy for each in decisions}
+    async def _call_egress_decisions(
+        self, call: calls.EgressDecisions
+    ) -> list[calls.EgressDecision]:
+        kernel, standing_of = self._find(call), self._kernels.quotas.standing_of
+        made = kernel.machine.egress.decisions
         standings = {
-            remedy: self._service.allowance.standing_of(found, remedy) for remedy in remedies
+            rule: standing_of(kernel.record.spec, rule) for rule in {d.remedy for d in made}
         }
         return [
-            {"time": each.time, "outcome": each.outcome, "what": each.what, "reason": each.reason}
-            | {"rule": each.remedy, **standings[each.remedy]}
-            for each in decisions
+            calls.EgressDecision(
+                d.time, d.outcome, d.what, d.reason, d.remedy, *standings[d.remedy]
+            )
+            for d in made
         ]
 
-    async def _call_egress_rule(self, kernel: str, rule: str, allow: bool) -> None:
-        await self._service.allowance.add_rule(self._service.find(kernel), rule, allow=allow)
+    async def _call_egress_rule(self, call: calls.EgressRule) -> None:
+        kernel = self._find(call)
+        rule = self._kernels.quotas.checked_rule(kernel.record.spec, call.rule, allow=call.allow)
+        await kernel.add_rule(rule, allow=call.allow)
 
-    async def _call_forward(self, kernel: str, port: _Port, host_port: _Port = 0) -> int:
+    async def _call_forward(self, call: calls.Forward) -> int:
         self._only_for_the_admin("forward a port, since every user of the host could reach it")
-        return await self._service.find(kernel).forward(port, host_port)
+        return await self._find(call).forward(call.port, call.host_port)
 
-    async def _call_secret_set(
-        self, name: str, value: Annotated[str, Meta(pattern=r"\A([0-9a-f]{2})*\Z")]
-    ) -> None:
-        await asyncio.to_thread(self._service.allowance.set_secret, name, bytes.fromhex(value))
+    async def _call_secret_set(self, call: calls.SecretSet) -> None:
+        value = bytes.fromhex(call.value)
+        await asyncio.to_thread(self._kernels.quotas.set_secret, call.name, value)
 
-    async def _call_secret_list(self) -> list[str]:
-        return await asyncio.to_thread(self._service.archive.secrets().names)
+    async def _call_secret_list(self, call: calls.SecretList) -> list[str]:
+        return await asyncio.to_thread(self._kernels.storage.secrets().names)
 
-    async def _call_secret_remove(self, name: str) -> None:
-        await asyncio.to_thread(self._service.archive.secrets().remove, name)
+    async def _call_secret_remove(self, call: calls.SecretRemove) -> None:
+        await asyncio.to_thread(self._kernels.storage.secrets().remove, call.name)
+
+
+async def _halt(kernel: Kernel, event: Event) -> None:
+    if kernel.ownership.elsewhere:
+        await kernel.ownership.fetch()
+    await kernel.apply(event)
 
 
 def _connection_info(kernel: Kernel) -> dict[str, Any]:
@@ -331,30 +323,31 @@ def _connection_info(kernel: Kernel) -> dict[str, Any]:
     return kernel.relay.sockets.addresses | signing
 
 
-def _launched(kernel: Kernel) -> dict[str, Any]:
-    warning = kernel.body.template.warning if kernel.body.template else None
-    return {"connection": _connection_info(kernel), "run": kernel.run, "warning": warning}
+def _launched(kernel: Kernel) -> calls.Launched:
+    return calls.Launched(_connection_info(kernel), kernel.run, kernel.machine.warning)
 
 
-def _described(kernel: Kernel) -> dict[str, Any]:
-    record, sandbox = kernel.record, kernel.body.sandbox
-    return {
-        "id": kernel.id,
-        "profile": record.blueprint.profile.name,
-        "state": kernel.state,
-        "vmm": record.blueprint.vmm,
-        "emulated": record.blueprint.vmm == "qemu",
-        "pid": sandbox.vm.process.pid if sandbox else None,
-        "created": record.created,
-        "busy": kernel.busy,
-        "lasting": record.lasting,
-        "attached": bool(kernel.on_exit) or kernel.is_starting,
-        "exited": kernel.exit_code is not None,
-        "labels": record.labels,
-    } | kernel.keeper.elsewhere
+def _described(kernel: Kernel) -> calls.Description:
+    record, sandbox = kernel.record, kernel.machine.sandbox
+    host, state = kernel.ownership.elsewhere or (UNSET, kernel.state.public)
+    return calls.Description(
+        id=kernel.id,
+        profile=record.spec.profile.name,
+        state=state,
+        vmm=record.spec.vmm,
+        emulated=record.spec.vmm == "qemu",
+        pid=sandbox.vm.process.pid if sandbox else None,
+        created=record.created,
+        busy=kernel.busy,
+        lasting=record.lasting,
+        attached=kernel.attached or kernel.state is State.STARTING,
+        exited=kernel.exit_code is not None,
+        labels=record.labels,
+        drained=kernel.drained or UNSET,
+        host=host,
+    )
 
 
-def application(host: Host, activity: Activity, *, public: bool = False) -> web.Application:
-    """On the `public` socket each caller is identified, and sees only what is theirs."""
-    route = (r"/v1/(\w{1,40})", Call, {"host": host, "activity": activity, "public": public})
+def application(api: Api, *, public: bool) -> web.Application:
+    route = (r"/v1/(\w{1,40})", Handlers, {"api": api, "public": public})
     return web.Application([route], log_function=lambda handler: None)

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 
-class Activity:
+class IdleExit:
     """Decides when the daemon is finished: on request, or after `idle_seconds` with no caller."""
 
     def __init__(self, idle_seconds: float | None, in_use: Callable[[], bool] = bool) -> None:

@@ -1,52 +1,62 @@
 """How the daemon's private API is spoken: `POST /v1/CALL` with JSON, answered in lines of JSON.
 
-Any number of `progress` lines come first, then one `result` or `error`. A call can keep its
-response open after that, for more lines.
+Any number of `progress` lines come first, then one `result` or `error`, perhaps with a `warning`.
+A call can keep its response open after that, for more lines.
 """
 
 import asyncio
+import contextlib
 import functools
-import inspect
 import json
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, get_type_hints
 
 import msgspec
 from tornado import iostream, web
 
-from space_kernels.daemon.api.callers import peer_of
-from space_kernels.daemon.api.idle_exit import Activity
-from space_kernels.daemon.daemon import Host
-from space_kernels.daemon.users.kernels import Service
-from space_kernels.daemon.users.permissions import Caller
+from space_kernels.daemon.api.audit import Audit
+from space_kernels.daemon.api.callers import Callers, peer_of
+from space_kernels.daemon.api.idle_exit import IdleExit
+from space_kernels.daemon.api.monitoring import Monitoring
+from space_kernels.daemon.api.rations import Rationed, Rations
+from space_kernels.daemon.daemon import Daemon
+from space_kernels.daemon.users.kernels import UserKernels
 from space_kernels.errors import BadInput, NotPermitted, SpaceKernelsError
 
 _MOST_UNREAD = 2**20
+_ADMIN = {"admin": True}
+_type_hints = functools.cache(get_type_hints)
 log = logging.getLogger(__name__)
 
 
-@functools.cache
-def _arguments_of(call: Callable[..., Any]) -> type[msgspec.Struct]:
-    """A call's annotations are its contract, since callers may be other users."""
-    fields = [
-        (each.name, each.annotation, *([] if each.default is each.empty else [each.default]))
-        for each in list(inspect.signature(call).parameters.values())[1:]
-    ]
-    typed: Any = [(n, Any if t is inspect.Parameter.empty else t, *d) for n, t, *d in fields]
-    return msgspec.defstruct("Arguments", typed, forbid_unknown_fields=True)
+class Api:
+    """What all calls share."""
+
+    def __init__(self, daemon: Daemon, idle_seconds: float | None) -> None:
+        self.daemon, self.callers, self.rations = daemon, Callers(), Rations()
+        self.idle_exit = IdleExit(idle_seconds, lambda: any(daemon.kernels()))
+        self.monitoring: Monitoring | None = None
+        self.audit: Audit | None = None
+        if daemon.paths.system:
+            target = daemon.config.current().system.audit_log or daemon.paths.state / "audit.log"
+            self.monitoring, self.audit = Monitoring(daemon), Audit(target)
+            daemon.observers.append(self.audit.happened)
 
 
-class Exchange(web.RequestHandler):
-    _caller: Caller
-    _service: Service
+class Transport(web.RequestHandler):
+    """A subclass has a method `_call_NAME` for each call. Its annotation is the call's contract."""
 
-    def initialize(self, host: Host, activity: Activity, public: bool) -> None:
-        self._host, self._activity, self._public = host, activity, public
+    _kernels: UserKernels
+
+    def initialize(self, api: Api, public: bool) -> None:
+        """On the `public` socket each caller is identified, and sees only what is theirs."""
+        self._api, self._daemon, self._public = api, api.daemon, public
         self._hung_up = asyncio.Event()
         self._afterwards: Callable[[], Awaitable[None]] | None = None
-        self._unread = 0
+        self._warnings: list[SpaceKernelsError] = []
+        self._unread, self._answered = 0, False
 
     def on_connection_close(self) -> None:
         self._hung_up.set()
@@ -85,54 +95,66 @@ class Exchange(web.RequestHandler):
         self.set_header("Content-Type", "application/x-ndjson")
         if self._stream.closed():
             return
-        with self._activity.during_call():
-            self._say(**await self._outcome(name))
-        if self._afterwards:
-            await self._afterwards()
+        with contextlib.ExitStack() as ration:
+            with self._api.idle_exit.during_call():
+                outcome = await self._outcome(name, ration)
+                warning = "\n".join(map(str, self._warnings))
+                self._say(**outcome, **({"warning": warning} if warning else {}))
+                self._answered = True
+            if name != "watch":  # the quota of kernels bounds the others that stay open
+                ration.close()
+            if self._afterwards:
+                await self._afterwards()
 
-    async def _outcome(self, name: str) -> dict[str, Any]:
+    async def _outcome(self, name: str, ration: contextlib.ExitStack) -> dict[str, Any]:
         began, self._caller = time.monotonic(), peer_of(self._stream.socket)
-        call = getattr(type(self), f"_call_{name}", None)
-        arguments: dict[str, Any] = {}
-        outcome = "failed"
+        handler = getattr(type(self), f"_call_{name}", None)
+        call, outcome, api = None, "failed", self._api
         try:
             if self._public:
                 token = self.request.headers.get("Authorization", "").removeprefix("token ")
-                self._caller = await self._host.identify(self._caller, token)
-            if not call:
+                hub = self._daemon.config.current().system.hub
+                self._caller = await api.callers.identify(self._caller, token, hub)
+                ration.enter_context(api.rations.call(self._caller.user, name, time.monotonic()))
+            if not handler:
                 raise SpaceKernelsError(
                     f"The running daemon is too old to know {name!r}.",
                     "Ask your admin to upgrade it."
                     if self._public
                     else "Run `space-kernels daemon stop`; the next command starts a new one.",
                 )
-            arguments = self._read_arguments(call)
-            self._service = self._host.service_for(self._caller, arguments.get("kernel"))
-            await self._service.roaming.before(name, arguments.get("kernel"))
-            result = await call(self, **arguments)
+            call = self._read(_type_hints(handler)["call"])
+            self._kernels = self._daemon.kernels_for(self._caller, getattr(call, "kernel", None))
+            await self._kernels.cluster.before(name, getattr(call, "kernel", None))
+            result = msgspec.to_builtins(await handler(self, call))
             outcome = "done"
+            if not self._public and (problem := self._daemon.config.problem()):
+                fix = f"{problem.fix} Until then, kernels keep the last good config."
+                self._warnings.append(SpaceKernelsError(problem.cause, fix))
             return {"result": result}
         except SpaceKernelsError as error:
-            outcome = "refused" if isinstance(error, NotPermitted) else outcome
-            return {"error": [error.cause, error.fix, error.detail], "kind": type(error).__name__}
+            kind = NotPermitted if isinstance(error, NotPermitted) else type(error)
+            if kind is NotPermitted:
+                outcome = "rationed" if isinstance(error, Rationed) else "refused"
+            return {"error": [error.cause, error.fix, error.detail], "kind": kind.__name__}
         except Exception as error:
             log.exception("The call %s failed", name)
             if self._public:
                 return {"error": ["The daemon failed.", "Ask your admin to read its log.", ""]}
             cause = f"The daemon failed with {type(error).__name__}: {error}."
-            return {"error": [cause, f"Its log is {self._host.paths.log}.", ""]}
+            return {"error": [cause, f"Its log is {self._daemon.paths.log}.", ""]}
         finally:
-            if oversight := self._host.oversight:
+            name = name if handler else "unknown"
+            if api.monitoring:
+                api.monitoring.calls.labels(name, outcome).observe(time.monotonic() - began)
+            if api.audit and outcome != "rationed":  # a flood must not fill the disk
                 who = {"user": self._caller.user, "uid": self._caller.uid}
-                who |= {} if self._public else {"admin": True}
-                seconds = time.monotonic() - began
-                oversight.called(name if call else "unknown", arguments, outcome, seconds, **who)
+                api.audit.called(name, call, outcome, **who, **({} if self._public else _ADMIN))
 
-    def _read_arguments(self, call: Callable[..., Any]) -> dict[str, Any]:
+    def _read(self, kind: type[Any]) -> Any:
         try:
             # Python's reader, because paths and variables can hold bytes that are not UTF-8.
-            given = json.loads(self.request.body)
-            return msgspec.structs.asdict(msgspec.convert(given, _arguments_of(call)))
+            return msgspec.convert(json.loads(self.request.body), kind)
         except (ValueError, RecursionError, msgspec.ValidationError) as error:
             raise BadInput(
                 f"The daemon cannot use the call's arguments: {error}.",

@@ -10,7 +10,7 @@ from space_kernels.vmm.process import Process
 _fence = functools.cache(Fence)
 
 
-class Leash:
+class Deadline:
     def __init__(self) -> None:
         self._processes: dict[int, Process] = {}
         self._deadline: float | None = None

@@ -1,34 +1,32 @@
-"""Looks after one kernel's lease, so that it never runs on two hosts. Idle unless on S3."""
+"""Looks after one kernel's lease, so that it never runs on two hosts."""
 
 import asyncio
 import contextlib
-import enum
 import functools
 import logging
-from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any
 
 import msgspec
 
-from space_kernels.base.tasks import Job
-from space_kernels.daemon.cluster.deadline import Leash
+from space_kernels.base.tasks import Job, spawn
+from space_kernels.daemon.cluster.deadline import Deadline
+from space_kernels.daemon.cluster.this_host import ThisHost
+from space_kernels.daemon.cluster.uploads import Uploads
+from space_kernels.daemon.kernel.kernel import Kernel
 from space_kernels.daemon.kernel.lifecycle import Event, State
+from space_kernels.daemon.kernel.ownership import Need, Ownership
 from space_kernels.daemon.storage import formats
-from space_kernels.daemon.storage.formats import Record
 from space_kernels.errors import NotFound, SpaceKernelsError
 from space_kernels.leases.claim import Claim, Move
 from space_kernels.leases.lease import Lease, Phase, now
 from space_kernels.snapshots.bucket import Outage
-
-if TYPE_CHECKING:
-    from space_kernels.daemon.cluster.discovery import Roaming
-    from space_kernels.daemon.kernel.kernel import Kernel
+from space_kernels.vmm.process import Process
 
 # Parts of a lease, counted from when its last renewal was sent.
 _RENEW, _PAUSE, _FENCE = 1 / 6, 0.6, 0.8
 _POLL_SECONDS = 0.5
 _HAND_OVER_SECONDS = 1800
-_OF_THIS_HOST = ("folder", "owner")
 _CUT_OFF = (
     "This host cannot reach the snapshot store, so the kernel is paused in case another host takes "
     "it over. It carries on when the store is back."
@@ -37,20 +35,20 @@ _MOVED = "The kernel went on with this request on another host."
 log = logging.getLogger(__name__)
 
 
-class Need(enum.IntEnum):
-    NOTHING = 0
-    RECORD = 1  # to change its record or copy its snapshot, which can be done in an outage
-    RUN = 2
-
-
-class Keeper:
-    def __init__(self, kernel: "Kernel", roaming: "Roaming") -> None:
-        self._kernel, self._roaming = kernel, roaming
-        self.leash = Leash()
-        self.paused_it = False
+class LeasedOwnership(Ownership):
+    def __init__(
+        self,
+        kernel: Kernel,
+        host: ThisHost,
+        uploads: Uploads,
+        stop: Callable[[], Coroutine[Any, Any, None]],
+    ) -> None:
+        """`stop` ends the kernel here, when it has been stopped on another host."""
+        self._kernel, self._host, self._uploads, self._stop = kernel, host, uploads, stop
+        self._deadline = Deadline()
         self._opened: Lease | None = None
         self._users = 0
-        self._leaving = self._regaining = self._closed = False
+        self._leaving = self._closed = False
         self._published: tuple[bytes, str] | None = None
         self._held_snapshot: str | None = None
         self._changing, self._taking = asyncio.Lock(), asyncio.Lock()
@@ -68,7 +66,7 @@ class Keeper:
 
     @property
     def _lease(self) -> Lease | None:
-        if not self._opened and (holder := self._roaming.holder):
+        if not self._opened and (holder := self._host.holder):
             self._opened = Lease(holder, self._kernel.id, self._kernel.record.created)
         return self._opened
 
@@ -77,20 +75,16 @@ class Keeper:
         return now() < self._opened.renewed + part * self._opened.seconds
 
     @property
-    def elsewhere(self) -> dict[str, Any]:
-        """What to say of it, while another host holds it."""
+    def elsewhere(self) -> tuple[str, str] | None:
         lease = self._opened
         if lease and lease.phase is Phase.AWAY and lease.claim and lease.claim.holder:
-            return {"host": lease.claim.host, "state": lease.claim.state}
-        return {}
+            return lease.claim.host, lease.claim.state
+        return None
 
     # What the kernel calls.
 
     @contextlib.asynccontextmanager
     async def holding(self, need: Need) -> AsyncIterator[None]:
-        """The lease is not given up during the block. Never enter it within a kernel's turn."""
-        if self._regaining and self._renewing.error:  # the turn would not come before the store
-            raise self._renewing.error
         self._users += 1
         try:
             if need and not self._closed and (lease := self._lease):
@@ -101,7 +95,6 @@ class Keeper:
             self.changed()
 
     def confirm(self, need: Need) -> None:
-        """At the start of a turn, which may have been long in coming."""
         lease = self._opened
         if not need or not lease or lease.phase is Phase.NEW:
             return
@@ -115,36 +108,32 @@ class Keeper:
         return Outage(f"This host has no valid lease on kernel {self._kernel.id}.", "Try again.")
 
     async def for_a_client(self) -> None:
-        """Takes the kernel if the store can say whose it is. Otherwise its next cell will."""
-        if self._roaming.archive.is_on_s3:
-            with contextlib.suppress(Outage):
-                async with self.holding(Need.RUN):
-                    self._leaving = False
+        with contextlib.suppress(Outage):
+            async with self.holding(Need.RUN):
+                self._leaving = False
 
     async def fetch(self) -> None:
-        """Takes it if it is not this host's."""
         if self._opened and self._opened.phase is Phase.AWAY:
             async with self.holding(Need.RECORD):
                 pass
 
     async def regain(self, vm: str) -> None:
-        """Waits until a VM of the last daemon may be continued. If it may not, it is killed."""
-        if self._roaming.archive.is_on_s3:
-            self.leash.add_stray(self._roaming.archive.paths.vms / vm)
-        self._regaining = True
-        try:
-            while (lease := self._lease) and lease.phase is not Phase.NEW:
-                if not lease.is_ours or self._kernel.is_stopping or self._kernel.closing:
-                    raise self._not_held()
-                if self._within(_PAUSE):
-                    self._let_run(lease)
-                    return
-                await asyncio.sleep(_POLL_SECONDS / 5)
-        except SpaceKernelsError:
-            await self.leash.kill()
-            raise
-        finally:
-            self._regaining = False
+        self._deadline.add_stray(self._host.storage.paths.vms / vm)
+        while (lease := self._lease) and lease.phase is not Phase.NEW:
+            if not lease.is_ours:
+                await self._deadline.kill()
+                return
+            if self._within(_PAUSE):
+                self._let_run(lease)
+                return
+            if self._kernel.state is not State.ADOPTING:
+                raise self._not_held()
+            if self._renewing.error:  # the VM stays stopped until the store is back
+                raise self._renewing.error
+            await asyncio.sleep(_POLL_SECONDS / 5)
+
+    def vm_started(self, process: Process) -> None:
+        self._deadline.add(process)
 
     def changed(self) -> None:
         if self._opened and not self._closed:
@@ -152,7 +141,7 @@ class Keeper:
 
     def saved(self) -> None:
         if self._opened:
-            self._roaming.upload_soon()
+            self._uploads.soon()
 
     # Taking the lease.
 
@@ -175,30 +164,28 @@ class Keeper:
         kernel, asked, deadline = self._kernel, False, now() + _HAND_OVER_SECONDS
         left_by: list[Claim] = []
 
-        def adopt(claim: Claim) -> None:
-            self._show(claim)
-            kernel.record.exact &= not claim.holder
-            kernel.body.put_on_record()
-            lease.published = kernel.record.snapshot
+        def take_record(claim: Claim) -> None:
+            record = self._host.record_of(claim)
+            record.exact &= not claim.holder
+            kernel.take_record(record, durably=True)
+            lease.published = record.snapshot
             left_by.append(claim)
 
-        while not (kernel.is_stopping or kernel.closing) and now() < deadline:
-            step = functools.partial(lease.try_to_take, adopt, has_asked=asked)
+        while kernel.state is not State.STOPPED and now() < deadline:
+            step = functools.partial(lease.try_to_take, take_record, has_asked=asked)
             try:
                 async with self._changing:
-                    move = await self._roaming.request(step)
+                    move = await asyncio.to_thread(step)
             except NotFound:
-                kernel.in_background(self._roaming.drop(kernel))
+                spawn(f"Dropping kernel {kernel.id}", self._stop())
                 raise
             assert lease.claim
             if move is Move.TAKE:
                 self._published = self._held_snapshot = None
                 if left_by:
-                    kernel.front.forget_notices()
                     kernel.relay.fail_sent("KernelMoved", _MOVED)
-                    kernel.body.has_moved = True
                     if not kernel.record.exact:
-                        kernel.fell_back(f"Its host {left_by[0].host} stopped or was cut off")
+                        kernel.rewound(f"Its host {left_by[0].host} stopped or was cut off")
                 self._renewed(lease)
                 return
             if move is Move.GIVE_UP:
@@ -211,15 +198,9 @@ class Keeper:
             await asyncio.sleep(_POLL_SECONDS)
         raise SpaceKernelsError(f"Kernel {kernel.id} was not handed over.", "Try again.")
 
-    def _show(self, claim: Claim) -> None:
-        record = self._roaming.record_of(claim)
-        for field in set(Record.__struct_fields__) - set(_OF_THIS_HOST):
-            setattr(self._kernel.record, field, getattr(record, field))
-
     def is_elsewhere(self, claim: Claim) -> None:
         assert self._lease
         self._lease.phase, self._lease.claim = Phase.AWAY, claim
-        self._kernel.body.on_record = False
 
     async def follow(self, claim: Claim | None) -> None:
         """`claim` is what a listing showed, which may already be out of date."""
@@ -228,20 +209,20 @@ class Keeper:
         if claim and claim.life == lease.life:
             if claim.term > lease.term:
                 lease.claim = claim
-                self._show(claim)
+                self._kernel.take_record(self._host.record_of(claim), durably=False)
                 self._kernel.relay.fail_sent("KernelMoved", _MOVED)
             return
         async with self._changing:
-            gone = lease.phase is Phase.AWAY and await self._roaming.request(lease.is_gone)
+            gone = lease.phase is Phase.AWAY and await asyncio.to_thread(lease.is_gone)
         if gone:
-            await self._roaming.drop(self._kernel)
+            await self._stop()
 
     # Keeping it.
 
     async def _write(self, lease: Lease, **changes: Any) -> None:
         async with self._changing:
             if lease.is_ours:
-                await self._roaming.request(functools.partial(lease.renew, **changes))
+                await asyncio.to_thread(lease.renew, **changes)
         self._renewed(lease)
 
     async def _renew(self) -> None:
@@ -264,18 +245,22 @@ class Keeper:
             if not self.paused_it:
                 self._let_run(lease)
             elif self._within(_PAUSE):
-                self._kernel.in_background(self._carry_on())
+                spawn(f"Resuming kernel {self._kernel.id}", self._carry_on())
         if lease.phase is Phase.LOST or (lease.is_ours and lease.claim and lease.claim.asked):
             self._yielding.soon()
         self.changed()
 
     def _let_run(self, lease: Lease) -> None:
-        self.leash.allow_until(lease.renewed + _FENCE * lease.seconds)
+        self._deadline.allow_until(lease.renewed + _FENCE * lease.seconds)
 
     def _overdue(self) -> None:
         # Later than this, the fence has stopped the VMM, which then answers nothing.
-        if self._within(_FENCE) and self._kernel.resident and not self._regaining:
-            self._kernel.in_background(self._pause())
+        if (
+            self._within(_FENCE)
+            and self._kernel.resident
+            and self._kernel.state is not State.ADOPTING
+        ):
+            spawn(f"Pausing kernel {self._kernel.id}", self._pause())
 
     async def _pause(self) -> None:
         """Unlike the fence's stop, a pause leaves a VM that can still be saved."""
@@ -287,10 +272,10 @@ class Keeper:
                 self.paused_it = was_running
                 await self._carry_on()
                 return
-            self.leash.lift()
+            self._deadline.lift()
             if was_running and kernel.state is State.PAUSED:
                 self.paused_it = True
-                kernel.update_note()
+                kernel.write_note()
                 if kernel.busy:
                     kernel.relay.notify(_CUT_OFF)
 
@@ -302,31 +287,32 @@ class Keeper:
             self.paused_it = False
 
     async def _publish(self) -> None:
-        lease, kernel, shipping = self._opened, self._kernel, self._roaming.archive.shipping
+        lease, kernel, replication = self._opened, self._kernel, self._host.storage.replication
         if not lease or not (lease.is_ours or lease.phase is Phase.NEW):
             return
         if snapshot := kernel.record.snapshot:
             # Whoever takes it from a holder cannot know that nothing has happened since.
-            record, state = self._encoded(exact=False), str(kernel.state)
+            record, state = self._encoded(exact=False), kernel.state.public
             if (record, state) != self._published:
                 older = None
                 if snapshot != self._held_snapshot:
-                    send = functools.partial(shipping.send, snapshot, kernel.id)
-                    older = await self._roaming.upload(send)
+                    send = functools.partial(replication.send, snapshot, kernel.id)
+                    older = await self._uploads.run(send)
                 async with self._changing:
                     if lease.phase is Phase.NEW and not self._closed:
-                        await self._roaming.request(functools.partial(lease.begin, record))
+                        await asyncio.to_thread(lease.begin, record)
                         self._renewed(lease)
                 await self._write(lease, record=record, state=state)
                 async with self._changing:
-                    await self._roaming.request(functools.partial(lease.note_published, snapshot))
+                    await asyncio.to_thread(lease.note_published, snapshot)
                 if older and lease.is_ours:
-                    await self._roaming.request(lambda: shipping.let_go(kernel.id, older))
+                    await asyncio.to_thread(lambda: replication.let_go(kernel.id, older))
                 self._published, self._held_snapshot = (record, state), snapshot
         await self._release_if_unused(lease)
 
     def _encoded(self, *, exact: bool) -> bytes:
-        return formats.encode(msgspec.structs.replace(self._kernel.record, exact=exact, owner=None))
+        record = msgspec.structs.replace(self._kernel.record, exact=exact, owner=None, client="")
+        return formats.encode(record)
 
     # Giving it up.
 
@@ -336,12 +322,12 @@ class Keeper:
             if (
                 lease.is_ours
                 and not self._users
-                and (self._leaving or not kernel.on_exit)
-                and self._published == (self._encoded(exact=False), State.SUSPENDED)
-                and kernel.state is State.SUSPENDED
+                and (self._leaving or not kernel.attached)
+                and self._published == (self._encoded(exact=False), kernel.state.public)
+                and kernel.is_stored
             ):
                 record = self._encoded(exact=kernel.record.exact)
-                await self._roaming.request(functools.partial(lease.release, record))
+                await asyncio.to_thread(lease.release, record)
                 self._leaving = False
                 self._renewed(lease)
 
@@ -350,10 +336,10 @@ class Keeper:
         if lease and lease.phase is Phase.LOST:
             await self._accept_loss(lease)
         elif lease and lease.is_ours and lease.claim and lease.claim.asked and not self._leaving:
-            refusal = "It has a client there." if kernel.on_exit or kernel.is_starting else ""
+            refusal = "It has a client there." if kernel.attached else ""
             try:
                 if not refusal:
-                    await kernel.apply(Event.SUSPEND)
+                    await kernel.apply(Event.DRAIN)
             except SpaceKernelsError as error:
                 refusal = f"It could not be suspended. {error.cause}"
             if refusal:
@@ -361,25 +347,27 @@ class Keeper:
 
     async def _accept_loss(self, lease: Lease) -> None:
         kernel, claim = self._kernel, lease.claim
-        holder = self._roaming.holder
+        holder = self._host.holder
         assert holder
-        if self.leash.has_run_out:
-            await self.leash.kill()  # to save it, it would have to run again
-        self.leash.lift()
+        if self._deadline.has_run_out:
+            await self._deadline.kill()  # to save it, it would have to run again
+        self._deadline.lift()
         self.paused_it, behind = False, kernel.record.snapshot != lease.published
-        saved = await kernel.give_up(f"left-on-{holder.name}", even_if_suspended=behind)
+        saved = await kernel.hand_over(f"left-on-{holder.name}", even_if_suspended=behind)
         text = f"This host lost the kernel{f' to {claim.host}' if claim else ''}."
         if saved:
-            text += f" What it had here is kept: space-kernels fork {kernel.id} --snapshot {saved}"
+            text += (
+                f" What it had here is kept: space-kernels fork {kernel.id} --snapshot {saved.id}"
+            )
         log.warning("Kernel %s: %s", kernel.id, text)
         kernel.relay.fail_sent("KernelMoved", text)
         async with self._changing:
             if lease.phase is Phase.LOST:
-                await self._roaming.request(lease.accept_loss)
+                await asyncio.to_thread(lease.accept_loss)
         await self.follow(claim if claim and not claim.ended else None)
 
     async def hand_back(self, patience: float) -> None:
-        self._leaving = self._kernel.state is State.SUSPENDED
+        self._leaving = self._kernel.is_stored
         self.changed()
         await self._publishing.done(patience)
 
@@ -390,11 +378,11 @@ class Keeper:
             self.close()
             if not (lease := self._opened) or (lease.phase is Phase.AWAY and not lease.term):
                 if lease:
-                    await self._roaming.request(lease.forget)
+                    await asyncio.to_thread(lease.forget)
                 return None
             if lease.phase is Phase.NEW and not self._kernel.record.snapshot:
                 return None
-            await self._roaming.request(lease.mark_ending)
+            await asyncio.to_thread(lease.mark_ending)
             return lease
 
     def close(self) -> None:

@@ -8,61 +8,74 @@ from space_kernels.daemon.kernel import notices
 from space_kernels.daemon.storage.formats import Record
 from space_kernels.link.jupyter import Message
 from space_kernels.link.streams import Stream
-from space_kernels.relay.relay import Relay
+from space_kernels.protocol.calls import NOTICE
+from space_kernels.relay.relay import Guest, Relay
 from space_kernels.vmm.choice import EMULATED
 
 _WORK = ("execute_request", "comm_open", "comm_msg", "input_reply")
 
 
-class Behind(Protocol):
-    @property
-    def asleep(self) -> bool: ...
-
+class Listener(Protocol):
     def worked(self) -> None: ...
 
     def wanted(self) -> None: ...
 
     def shut_down_asleep(self) -> None: ...
 
+    def notices_shown(self) -> None: ...
 
-class Front:
-    def __init__(self, record: Record, sockets: Path, behind: Behind) -> None:
-        self._record, self._behind = record, behind
+
+class Clients:
+    def __init__(self, record: Record, sockets: Path, listener: Listener, *, asleep: bool) -> None:
+        self._record, self._listener = record, listener
         self._last_notice: tuple[str, str] | None = None
-        self._for_next_cell: list[str] = []
+        self.asleep = asleep  # the guest hears nothing until a request has woken it
         self.awaits_input = False
         self.relay = Relay(
             sockets / record.folder, record.key.encode(), self, record.session, record.owner
         )
 
-    def tell_next_cell(self, text: str) -> None:
-        if text not in self._for_next_cell:
-            self._for_next_cell = [*self._for_next_cell[-4:], text]
+    def hold(self, *, asleep: bool) -> None:
+        self.relay.detach()
+        self.asleep = asleep
 
-    def forget_notices(self) -> None:
-        self._for_next_cell.clear()
-        self.awaits_input = False
+    def serve(self, guest: Guest) -> None:
+        self.asleep = False
+        self.relay.attach(guest)
+
+    def forget_process(self) -> None:
+        self.hold(asleep=False)
+        self.relay.forget_unanswered()
+        self._record.notices, self.awaits_input = {}, False
+
+    def refuse_all(self, name: str, text: str) -> None:
+        self.relay.fail_sent(name, text)
+        self.relay.fail_held(name, text)
+
+    def tell_next_cell(self, kind: str, text: str) -> None:
+        """It is kept in the record, for whichever daemon sees that cell."""
+        self._record.notices = notices.with_another(self._record.notices, kind, text)
 
     def _labelled(self, info: dict[str, object]) -> dict[str, object]:
-        if self._record.blueprint.vmm != "qemu":
+        if self._record.spec.vmm != "qemu":
             return info
         return info | {"banner": f"{info.get('banner', '')}\n{EMULATED}\n"}
 
     def client_said(self, stream: Stream, message: Message) -> bool:
         self.awaits_input &= message.type != "input_reply"
-        if not self._behind.asleep:
+        if not self.asleep:
             if message.type in _WORK:
-                self._behind.worked()
+                self._listener.worked()
             return False
         if message.type == "kernel_info_request":
-            self.relay.answer(stream, message, self._labelled(self._record.blueprint.kernel_info))
+            self.relay.answer(stream, message, self._labelled(self._record.spec.kernel_info))
         elif message.type == "shutdown_request":
             restart = bool(message.content.get("restart"))
             self.relay.answer(stream, message, {"status": "ok", "restart": restart})
-            self._behind.shut_down_asleep()
+            self._listener.shut_down_asleep()
         else:
-            self._behind.worked()
-            self._behind.wanted()
+            self._listener.worked()
+            self._listener.wanted()
             return False
         return True
 
@@ -73,14 +86,17 @@ class Front:
             self.awaits_input = True
         elif message.type == "execute_reply":
             self.awaits_input = False
-            self._behind.worked()
+            self._listener.worked()
         elif message.type == "status":
             if message.parent.get("msg_type") == "execute_request":  # it may outlast its reply
-                self._behind.worked()
+                self._listener.worked()
         elif message.type == "execute_input":
-            while self._for_next_cell:
-                self.relay.notify(self._for_next_cell.pop(0), message.parent)
-        elif text := notices.about(message, self._record.blueprint.profile):
+            if self._record.notices and self.relay.owes(message.parent_id):
+                pending, self._record.notices = self._record.notices, {}
+                for kind, notice in pending.items():
+                    self.relay.notify(notice, message.parent, **{NOTICE: kind})
+                self._listener.notices_shown()
+        elif text := notices.about(message, self._record.spec.profile):
             last, self._last_notice = self._last_notice, (message.parent_id, text)
             if last != self._last_notice:
                 self.relay.notify(text, message.parent)

@@ -8,7 +8,7 @@ import msgspec
 
 from space_kernels.daemon.network import Networks, policy_of
 from space_kernels.daemon.storage.formats import Record
-from space_kernels.daemon.storage.user_storage import Archive
+from space_kernels.daemon.storage.user_storage import UserStorage
 from space_kernels.daemon.vm.sandbox import Sandbox
 from space_kernels.egress.decisions import Decision, OnBlocked
 from space_kernels.egress.gateway import Gateway
@@ -19,11 +19,11 @@ _LOGGED = 2000
 log = logging.getLogger(__name__)
 
 
-class Uplink:
+class Egress:
     def __init__(
-        self, record: Record, archive: Archive, networks: Networks, on_blocked: OnBlocked
+        self, record: Record, storage: UserStorage, networks: Networks, on_blocked: OnBlocked
     ) -> None:
-        self._record, self._archive, self._networks = record, archive, networks
+        self._record, self._storage, self._networks = record, storage, networks
         self._on_blocked = on_blocked
         self._gateway: Gateway | None = None
         self._earlier: deque[Decision] = deque(maxlen=_LOGGED)
@@ -39,20 +39,18 @@ class Uplink:
         return [*self._earlier, *(self._gateway.log if self._gateway else ())][-_LOGGED:]
 
     async def variables(self) -> dict[str, str]:
-        if not self._record.blueprint.network:
+        if not self._record.spec.network:
             return {}
-        return await self._networks.variables(
-            self._archive.config(), self._record.blueprint.profile
-        )
+        return await self._networks.variables(self._storage.config(), self._record.spec.profile)
 
     async def prepare(self, sandbox: Sandbox, names: bytes = b"") -> Gateway | None:
         """A gateway for a new VM, to pass to `switch_to` or to close."""
         if not sandbox.namespace:
             return None
-        profile, archive = self._record.blueprint.profile, self._archive
-        authority = archive.pins.authority(self._record.blueprint)
+        profile, storage = self._record.spec.profile, self._storage
+        authority = storage.images.authority(self._record.spec)
         return await self._networks.gateway(
-            sandbox.namespace, profile, archive, self._on_blocked, names or None, authority
+            sandbox.namespace, profile, storage, self._on_blocked, names or None, authority
         )
 
     async def switch_to(self, gateway: Gateway | None) -> None:
@@ -61,7 +59,7 @@ class Uplink:
             self._earlier += old.log
             await old.close()
         if gateway:
-            gateway.policy = policy_of(self._record.blueprint.profile)
+            gateway.policy = policy_of(self._record.spec.profile)
             for host_port, guest_port in list(self._forwards.items()):
                 try:
                     await gateway.forward(guest_port, host_port)
@@ -70,18 +68,18 @@ class Uplink:
                     del self._forwards[host_port]
 
     async def require_network(self) -> None:
-        if not self._record.blueprint.network:
+        if not self._record.spec.network:
             raise await self._networks.obstacle() or SpaceKernelsError(
                 "This kernel was started without a network.", "Start a new one."
             )
 
     def add_rule(self, rule: Rule, *, allow: bool) -> None:
-        blueprint = self._record.blueprint
-        profile = blueprint.profile
+        spec = self._record.spec
+        profile = spec.profile
         policy = policy_of(profile).allowing(rule) if allow else policy_of(profile).denying(rule)
         allowed, denied = tuple(map(str, policy.allow)), tuple(map(str, policy.deny))
         changed = dataclasses.replace(profile, allow=allowed, deny=denied)
-        self._record.blueprint = msgspec.structs.replace(blueprint, profile=changed)
+        self._record.spec = msgspec.structs.replace(spec, profile=changed)
         if self._gateway:
             self._gateway.policy = policy
 

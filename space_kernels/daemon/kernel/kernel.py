@@ -1,413 +1,618 @@
-"""A user's kernel: addresses and a key that stay, in front of a process and a VM that may not."""
+"""A user's kernel: addresses and a key that stay, in front of a process and a VM that may not.
+
+Work on its VM takes turns. An exit or a stop does not wait for one, so a turn that ends looks its
+event up again, under the state that it then finds.
+"""
 
 import asyncio
 import contextlib
 import logging
 import signal
-from collections.abc import AsyncIterator, Callable, Coroutine
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
 
-from space_kernels.daemon.cluster.ownership import Keeper, Need
-from space_kernels.daemon.kernel import notices
-from space_kernels.daemon.kernel.clients import Front
-from space_kernels.daemon.kernel.lifecycle import Event, State, Step, plan
-from space_kernels.daemon.kernel.machine import Body, NewSandbox
-from space_kernels.daemon.kernel.reactions import Reactions
-from space_kernels.daemon.kernel.timers import Caretaker
-from space_kernels.daemon.network import Networks
-from space_kernels.daemon.storage.formats import Record, RunningVm
-from space_kernels.daemon.storage.user_storage import UNDO, Archive
-from space_kernels.daemon.vm.adoption import NoteFile
+from space_kernels.base.tasks import Job, explain, spawn
+from space_kernels.daemon.kernel import lifecycle, notices
+from space_kernels.daemon.kernel.clients import Clients
+from space_kernels.daemon.kernel.lifecycle import AUTOMATIC, Event, Facts, State, Step
+from space_kernels.daemon.kernel.machine import Machine
+from space_kernels.daemon.kernel.ownership import Need, Ownership
+from space_kernels.daemon.kernel.services import Services
+from space_kernels.daemon.kernel.timers import Timers
+from space_kernels.daemon.storage.formats import Record, RunningVm, VmSpec
+from space_kernels.daemon.storage.user_storage import UNDO
+from space_kernels.daemon.templates.templates import Template
+from space_kernels.daemon.vm.sandbox import Sandbox
 from space_kernels.daemon.vm.snapshot import Unpacked, unpacked
-from space_kernels.daemon.workspace.local import Launch, Workspaces
 from space_kernels.egress.rules import Rule
 from space_kernels.errors import SpaceKernelsError
+from space_kernels.link.streams import Stream
+from space_kernels.protocol.calls import ROLLBACK, Launch
 from space_kernels.snapshots.store import Summary
+from space_kernels.vmm.process import identity
 
-if TYPE_CHECKING:
-    from space_kernels.daemon.cluster.discovery import Roaming
-    from space_kernels.daemon.users.quotas import Allowance
-
+NewVm = Callable[[], Awaitable[tuple[Sandbox, Template, VmSpec]]]
 _NEEDS = {Event.RESUME: Need.RUN, Event.CHECKPOINT: Need.RECORD}
-_ARRIVALS = {State.RUNNING: "resumed", State.PAUSED: "paused", State.SUSPENDED: "suspended"}
 log = logging.getLogger(__name__)
 
 
-class Home(Protocol):
-    user: str | None
-    archive: Archive
-    networks: Networks
-    workspaces: Workspaces
-    roaming: "Roaming"
-    allowance: "Allowance"
+class Owner(Protocol):
+    """The one maker of kernels."""
+
+    def ownership_of(self, kernel: "Kernel") -> Ownership: ...
 
     def announce(self, kernel: "Kernel", action: str) -> None: ...
 
-    async def clear_up_after(self, kernel: "Kernel") -> None:
-        """It has exited, with no client to restart it."""
+    def may_allow(self, kernel: "Kernel", rule: str | None) -> bool: ...
+
+    async def admit(self, kernel: "Kernel") -> None:
+        """Returns once there is room for its VM, or raises."""
+
+    async def stop(self, kernel: "Kernel") -> None: ...
+
+
+@dataclass(eq=False)
+class Attachment:
+    """The client that a kernel ends with, or suspends without if it is lasting."""
+
+    pid: int  # 0 if it is out of sight
+    # Told a process's number and its exit code, or None if a rollback brought it back.
+    # Without this, it is the last daemon's client, which has yet to call this one.
+    report: Callable[[int, int | None], None] | None = None
 
 
 class Kernel:
-    def __init__(self, record: Record, home: Home) -> None:
-        self.record, self.id, self._home = record, record.id, home
-        self.reactions = reactions = Reactions(self)
-        self.body = Body(record, home.archive, home.networks, home.workspaces, reactions.blocked)
-        self.front = Front(record, home.archive.paths.sockets, reactions)
-        self.relay = self.front.relay
-        self.state = State.SUSPENDED if record.snapshot else State.RUNNING
-        self.asleep = self.state is State.SUSPENDED  # its clients' messages are being held
+    def __init__(
+        self,
+        record: Record,
+        services: Services,
+        owner: Owner,
+        running: RunningVm | None,
+        on_record: bool,
+    ) -> None:
+        self.record, self.id, self._services, self._owner = record, record.id, services, owner
+        self.state = lifecycle.first_state(record.snapshot, record.exit_code, bool(running))
         self.run = 0  # counts the processes, so that news of an old one is not taken for the new
-        self.exit_code: int | None = None
-        self.on_exit: Callable[[int, int], None] | None = None  # set while a client has the lease
-        self.client: int | None = None  # that client's pid
-        self.closing = False  # the daemon is closing, so nothing may wake it
         self.stopped = asyncio.Event()
-        self.caretaker = Caretaker(self)
-        self.keeper = Keeper(self, home.roaming)
-        self.body.on_vmm = self.keeper.leash.add
-        self.is_starting = not record.snapshot
-        self._note = NoteFile(home.archive.paths, record)
+        self._cause: Event | None = None  # of its state
+        self._exit_code = record.exit_code or 0
+        self._attachment: Attachment | None = None
         self._lock = asyncio.Lock()
-        self._launching = self._admitted = self.is_stopping = False
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._admitted = False  # it has been promised memory, until the end of this turn
+        self._signals: list[int] = []  # for when it has woken
+        self._waking = Job(f"Waking kernel {self.id}", self._wake)
+        self._timers = Timers(record.spec.profile, self.save_unasked, self._runs_a_cell)
+        self.ownership = ownership = owner.ownership_of(self)
+        self.machine = Machine(
+            record, services, self._blocked, ownership.vm_started, running, on_record
+        )
+        sockets, asleep = services.storage.paths.sockets, self.state is not State.STARTING
+        self.clients = Clients(record, sockets, self, asleep=asleep)
+        self.relay = self.clients.relay
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._exit_code if self.state in (State.EXITED, State.STOPPED) else None
+
+    @property
+    def attached(self) -> bool:
+        return bool(self._attachment and self._attachment.report)
 
     @property
     def busy(self) -> bool:
-        sandbox = self.body.sandbox
+        sandbox = self.machine.sandbox
         return self.relay.has_work or bool(sandbox and sandbox.runs_rewound_cell)
 
     @property
-    def needs_its_client(self) -> bool:
-        """Whether its cell waits for input, or for files that went with the client."""
-        files = self.body.sandbox.files if self.body.sandbox else None
-        return self.front.awaits_input or bool(files and files.waiting)
+    def drained(self) -> bool:
+        """Whether a daemon, and not its user, suspended it in the middle of a cell."""
+        return self.state is State.SUSPENDED and self._cause in (None, Event.DRAIN) and self.busy
 
     @property
     def resident(self) -> bool:
         """Whether it has a VM, or has been promised the memory for one."""
-        return self._admitted or self.body.sandbox is not None
+        return self._admitted or self.machine.has_vm
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether its snapshot is all that there is of it."""
+        return self.state in (State.SUSPENDED, State.EXITED) and not self.resident
 
     @property
     def idle_since(self) -> float | None:
-        return None if self.busy or self._admitted else self.caretaker.last_used
+        is_settled = self.state in (State.RUNNING, State.PAUSED) and not self.busy
+        is_idle = (is_settled or self.state is State.EXITED) and not self._admitted
+        return self._timers.last_used if is_idle else None
 
-    async def _admit(self) -> None:
-        if not self.resident:
-            await self._home.allowance.admit(self)
-            self._admitted = True  # until the end of this turn
+    # The state machine.
+
+    def _advance(self, event: Event) -> bool:
+        """The only place where the state changes. False if the event means nothing in this one."""
+        known_as = AUTOMATIC.get(event, event)
+        if not (transition := lifecycle.TRANSITIONS.get((self.state, known_as))):
+            return False
+        before, self.state = self.state, transition.state
+        is_news = self.state is not before
+        if (is_news or known_as is Event.CHECKPOINT) and known_as in lifecycle.ACTIONS:
+            self._owner.announce(self, lifecycle.ACTIONS[known_as])
+        if is_news:
+            self._cause = event
+            self._enter(before)
+        return True
+
+    def _enter(self, before: State) -> None:
+        if State.EXITED in (before, self.state) and self.state is not State.STARTING:
+            self._report()
+        sandbox = self.machine.sandbox
+        if self.state is State.STARTING:
+            self.machine.remove_note()
+            if sandbox:
+                sandbox.report_to(None)
+            self.clients.forget_process()
+        elif self.state in (State.RUNNING, State.PAUSED):
+            assert sandbox
+            self._timers.start()
+            if self.state is State.RUNNING:
+                self.clients.serve(sandbox)
+            if self.busy or (before in (State.STARTING, State.ADOPTING) and self.record.snapshot):
+                self.worked()
+            sandbox.report_to(self)
+        else:
+            self._timers.stop()
 
     @contextlib.asynccontextmanager
-    async def _turn(
-        self, need: Need = Need.RUN, *, alive: bool = True, note: bool = True
-    ) -> AsyncIterator[None]:
-        async with self.keeper.holding(need), self._lock:
-            if alive or self.stopped.is_set():
-                self._require_alive()
-            self.keeper.confirm(need)
+    async def _turn(self, need: Need, *, adopted: bool = True) -> AsyncIterator[None]:
+        async with self.ownership.holding(need), self._lock:
             try:
+                if adopted and self.state is State.ADOPTING:
+                    await self._adopt()
+                self.ownership.confirm(need)
                 yield
-            except (OSError, EOFError) as error:
-                raise SpaceKernelsError(
-                    f"The kernel's VM could not be saved or restored: {error}.",
-                    "Check the free disk space and memory, and run `space-kernels doctor`.",
-                ) from error
+            except SpaceKernelsError:
+                raise
+            except Exception as error:
+                failure = explain(error)
+                cause = f"The kernel's VM could not be saved or restored: {failure.cause}"
+                raise SpaceKernelsError(cause, failure.fix) from error
             finally:
                 self._admitted = False
-                if note:
-                    self.update_note()
+                self.write_note()
 
-    def update_note(self) -> None:
-        sandbox, body = self.body.sandbox, self.body
-        if not sandbox or not sandbox.has_process or self.exit_code is not None or self._launching:
-            self._note.remove()
-            return
-        paused = self.state is State.PAUSED and not self.keeper.paused_it
-        vm = sandbox.vm.process.folder.name
-        user, names = self._home.user, body.uplink.names
-        self._note.write(RunningVm(self.record, user, vm, body.program, paused, self.client, names))
-
-    def may_be_allowed(self, rule: str | None) -> bool:
-        try:
-            return self._home.allowance.standing_of(self, rule)["allowable"]
-        except SpaceKernelsError:  # the config is broken
-            return False
-
-    def announce(self, action: str) -> None:
-        self._home.announce(self, action)
-
-    def _require_alive(self) -> None:
-        if self.stopped.is_set() or self.exit_code is not None:
-            raise SpaceKernelsError("The kernel has exited.", "Restart it, or start a new one.")
-
-    def in_background(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
-
-    async def launch(self, launch: Launch, new_sandbox: NewSandbox) -> None:
-        """Start the kernel, or restart it: a new process in the same VM, so the disk is kept."""
-        # The note of a new kernel waits for its lease, which would only write it again.
-        async with self._turn(alive=False, note=not self.is_starting):
-            try:
-                await self._apply(Event.RESUME, serve=False)
-                await self._new_process(launch, new_sandbox)
-            except Exception:
-                if self.record.snapshot:  # the client will give up, which must not delete it
-                    self.record.lasting = True
-                    await self._drop_to_snapshot()
-                raise
-            self.run, self.exit_code = self.run + 1, None
-            self.relay.sockets.advertise()
-            self.relay.forget_shutdown_requests()
-            self._serve_clients()
-            if self.record.snapshot:
-                self.reactions.worked()
-            self._started()
-
-    def _started(self) -> None:
-        self.is_starting = False
-        self.announce("started")
-
-    async def _new_process(self, launch: Launch, new_sandbox: NewSandbox) -> None:
-        self._hold_clients(asleep=False)
-        self.relay.forget_unanswered()
-        self.front.forget_notices()
-        self._launching = True
-        self._note.remove()
-        try:
-            replaced = await self.body.replace_process()
-            if not replaced and self.record.snapshot:  # an older disk is better than none
-                await self._restore_latest()
-                replaced = await self.body.replace_process()
-            if not replaced:
-                await self._admit()
-                await self.body.adopt_clone(*await new_sandbox())
-            await self.body.claim(launch.cwd, launch.env, first=not replaced)
-        finally:
-            self._launching = False
-
-    async def _drop_to_snapshot(self) -> None:
-        self.caretaker.rest()
-        self._hold_clients(asleep=True)
-        await self.body.discard()
-        self.state = State.SUSPENDED
-        self.announce("suspended")
-
-    def plan(self, event: Event) -> tuple[tuple[Step, ...], State]:
-        return plan(self.state, event, busy=self.busy, needs_its_client=self.needs_its_client)
+    def _require(self, *, process: bool = False) -> None:
+        if self.state is State.STOPPED:
+            raise SpaceKernelsError("The kernel has exited.", "Start a new one.")
+        if process and self.state is State.EXITED:
+            raise SpaceKernelsError("The kernel has exited.", "Restart it, or roll it back.")
 
     async def apply(self, event: Event, name: str | None = None) -> Summary | None:
         async with self._turn(_NEEDS.get(event, Need.NOTHING)):
+            if event not in AUTOMATIC:
+                self._require(process=True)
             return await self._apply(event, name)
 
-    async def _apply(
-        self, event: Event, name: str | None = None, *, serve: bool = True
-    ) -> Summary | None:
-        if Step.CAPTURE in self.plan(event)[0]:
-            await self.body.prepare_to_save()
-            self._require_alive()
-        steps, state = self.plan(event)  # a cell may have come meanwhile
-        summary = None
+    def _plan(self, event: Event) -> lifecycle.Transition | None:
+        files = self.machine.sandbox.files if self.machine.sandbox else None
+        waits = self.clients.awaits_input or bool(files and files.waiting)
+        facts = Facts(self.machine.has_vm, self.busy, self.attached, waits)
+        return lifecycle.plan(self.state, event, facts)
+
+    async def _apply(self, event: Event, name: str | None = None) -> Summary | None:
+        machine, summary = self.machine, None
+        if (transition := self._plan(event)) and Step.CAPTURE in transition.steps:
+            await machine.prepare_to_save()
+            if event not in AUTOMATIC:
+                self._require(process=event is not Event.SET_ASIDE)
+        if not (transition := self._plan(event)):  # a cell or an exit may have come meanwhile
+            return None
         try:
-            for step in steps:
+            for step in transition.steps:
                 match step:
                     case Step.HOLD_CLIENTS:
-                        self._hold_clients(asleep=True)
+                        self.clients.hold(asleep=True)
                     case Step.FREEZE:
-                        await self.body.freeze()
+                        await machine.freeze()
                     case Step.CAPTURE:
-                        await self.body.capture(busy=self.busy, last=state is State.SUSPENDED)
+                        await machine.capture(busy=self.busy, last=Step.DISCARD in transition.steps)
                     case Step.THAW:
-                        await self.body.thaw()
-                        await self.body.set_clock()
+                        await machine.thaw()
                     case Step.STORE:
-                        summary = await self.body.store(name)
-                        self.keeper.saved()
+                        summary = await machine.store(name)
                     case Step.DISCARD:
-                        self.caretaker.rest()
-                        await self.body.discard()
+                        await machine.discard()
                     case Step.RESTORE:
                         await self._restore_latest()
-                    case Step.SERVE_CLIENTS if serve:
-                        self._serve_clients()
         except Exception:
             await self._carry_on()
             raise
-        before, self.state = self.state, state
-        if event is Event.CHECKPOINT:
-            self.announce("checkpointed")
-        elif state is not before and event is not Event.SET_ASIDE:
-            self.announce(_ARRIVALS[state])
+        self._advance(event)
+        if summary:
+            self.ownership.saved()
+            self._services.cleanup.saved(summary)
         return summary
 
     async def _carry_on(self) -> None:
         """Undo a change of state that failed part of the way."""
+        sandbox = self.machine.sandbox
+        if not sandbox or sandbox.failure:  # a lost VM is dealt with in a turn of its own
+            return
         if self.state is State.RUNNING:
-            with contextlib.suppress(SpaceKernelsError, OSError, EOFError):  # the VM itself died
-                await self.body.thaw()
-                self._serve_clients()
-                await self.body.set_clock()
+            with contextlib.suppress(Exception):  # then it is paused, and gets one more try
+                await self.machine.thaw()
+            if not self.machine.is_frozen:
+                if self.state is State.RUNNING and self.clients.asleep:
+                    self.clients.serve(sandbox)
+            elif self._advance(Event.STALL):
+                self.clients.hold(asleep=True)
+                await self._resume_or_refuse()
+
+    async def _resume_or_refuse(self) -> None:
+        """For a kernel that only a failure has left paused. No cell may wait for it."""
+        try:
+            await self._apply(Event.RESUME)
+        except Exception as error:
+            log.warning("Kernel %s did not carry on: %s", self.id, failure := explain(error))
+            self.clients.refuse_all("KernelUnavailable", f"The kernel is paused. {failure}")
+
+    async def _admit(self) -> None:
+        if not self.resident:
+            await self._owner.admit(self)
+            self._admitted = True
 
     async def _restore_latest(self) -> None:
-        record = self.record
-        assert record.snapshot
+        if self.machine.sandbox or not (snapshot := self.record.snapshot):
+            return
         await self._admit()
-        async with unpacked(self._home.archive, record.snapshot) as source:
-            await self.body.restore(source, record.saved, exact=record.exact)
+        async with unpacked(self._services.storage, snapshot) as source:
+            await self._restore(source, self.record.saved, exact=self.record.exact)
 
-    def _hold_clients(self, *, asleep: bool) -> None:
-        self.relay.detach()
-        self.asleep = asleep
+    async def _restore(self, source: Unpacked, saved: float, **how: bool) -> None:
+        sandbox = await self.machine.restore(source, saved, **how)
+        # No client waits for that cell here, yet the kernel is busy with it.
+        if source.meta.busy and not (how["exact"] and self.relay.has_sent):
+            sandbox.await_rewound_cell()
 
-    def _serve_clients(self) -> None:
-        sandbox, self.asleep = self.body.live, False
-        sandbox.owner = self.reactions
-        self.relay.attach(sandbox)
-        self.caretaker.restart_idle_time()
-        if self.busy:
-            self.reactions.worked()
-        if sandbox.exit:
-            self.reactions.kernel_exited(sandbox.exit.code)
+    def _exit(self, code: int, reason: str) -> None:
+        if self.exit_code is None:
+            self._exit_code = code
+            self.relay.detach()
+            self.relay.fail_sent("KernelDied", reason)
+            if self._advance(Event.EXIT) and not self._attachment:
+                spawn(f"Clearing up after kernel {self.id}", self._end_unattended(code == 0))
+
+    async def _lose_vm(self, cause: str) -> None:
+        self.clients.hold(asleep=True)
+        await self.machine.discard()
+        if not self.record.snapshot or self.record.exit_code is not None:
+            disk = "an older" if self.record.snapshot else "an empty"
+            self._exit(1, f"{cause} A restart gives a new VM with {disk} disk.")
+        elif self._advance(Event.LOSE_VM):
+            self.rewound(cause)
+
+    def rewound(self, cause: str, kind: str = notices.REWOUND, name: str | None = None) -> None:
+        """Tell the clients that all since the kernel's snapshot is undone."""
+        text = notices.rewound(cause, self.record.saved, name)
+        self.relay.fail_sent("KernelRewound", text)
+        self.clients.tell_next_cell(kind, text)
+        if self.relay.has_held:
+            self.wanted()
+
+    def write_note(self) -> None:
+        if self.state not in (State.STARTING, State.STOPPED):
+            paused = self.state is State.PAUSED and not self.ownership.paused_it
+            client = self._attachment.pid if self._attachment else None
+            self.machine.write_note(paused=paused, client=client)
+
+    # Starting.
+
+    async def launch(self, launch: Launch, new_vm: NewVm) -> None:
+        """Start the kernel, or restart it: a new process in the same VM, so the disk is kept."""
+        async with self._turn(Need.RUN):
+            self._require()
+            is_first = self.state is State.STARTING
+            try:
+                await self._new_process(launch, new_vm)
+            except Exception:
+                self.record.lasting |= bool(self.record.snapshot)  # its client will give up
+                if self.state is State.STARTING and not is_first:
+                    await self._lose_vm("A restart failed.")
+                if self.machine.on_record:
+                    await asyncio.to_thread(self.machine.put_on_record)
+                raise
+
+    async def _new_process(self, launch: Launch, new_vm: NewVm) -> None:
+        machine, record, is_first = self.machine, self.record, self.state is State.STARTING
+        kept_disk = machine.has_vm or record.exact
+        await self._apply(Event.RESTART)
+        if not (replaced := await machine.replace_process()):
+            kept_disk = False
+            await self._restore_latest()  # an older disk is better than none
+            if not (replaced := await machine.replace_process()):
+                await self._admit()
+                await machine.use_clone(*await new_vm())
+        await machine.claim(launch.cwd, launch.env, first=not replaced)
+        self._require(process=True)
+        if not (kept_disk or is_first):
+            text = notices.older_disk(record.saved if replaced else None)
+            self.clients.tell_next_cell(notices.REWOUND, text)
+        self.run += 1
+        self.relay.sockets.advertise()
+        self.relay.forget_shutdown_requests()
+        self._advance(Event.START)
+
+    async def start_as_fork(self, source: Unpacked, saved: float) -> None:
+        async with self._turn(Need.RUN):
+            self._require()
+            await self._admit()
+            await self._restore(source, saved, exact=False, fork=True)
+            self._advance(Event.START)
+
+    async def adopt(self) -> None:
+        async with self._turn(Need.NOTHING):
+            pass  # any turn begins with it
+
+    async def _adopt(self) -> None:
+        """After a failure the VM runs on, and the next turn tries again."""
+        note = self.machine.to_adopt
+        assert note
+        await self.ownership.regain(note.vm)
+        try:
+            adopted = await self.machine.adopt()
+        except Exception as error:
+            failure = explain(error)
+            self.clients.refuse_all("KernelUnavailable", str(failure))
+            if not self.machine.sandbox:
+                fix = f"{failure.fix} Or give it up: space-kernels stop {self.id}"
+                raise SpaceKernelsError(
+                    f"Its VM was not taken over: {failure.cause}", fix
+                ) from None
+            log.warning("Kernel %s is suspended instead of adopted: %s", self.id, failure)
+            await self._apply(Event.SUSPEND)
+            return
+        if not adopted:
+            await self._lose_vm("Its daemon or its host stopped.")
+        elif note.paused:
+            await self._apply(Event.PAUSE)
+        else:
+            await self.relay.clients_reconnected()
+            self._advance(Event.ADOPT)
+            self.worked()  # it may have changed since its last snapshot
+
+    # Its client.
+
+    def _report(self) -> None:
+        if self._attachment and self._attachment.report:
+            self._attachment.report(self.run, self.exit_code)
+
+    def attach(self, attachment: Attachment) -> None:
+        self._attachment = attachment
+        if attachment.report:
+            self.record.client = ""
+            with contextlib.suppress(OSError):  # it is out of sight, or has just gone
+                self.record.client = identity(attachment.pid)
+        self._timers.attended()
+        self.write_note()
+
+    async def detach(self, attachment: Attachment | None) -> None:
+        if self._attachment is not attachment or self.state is State.STOPPED:
+            return
+        self._attachment = None
+        self.ownership.changed()
+        if not self.record.lasting:
+            await self._owner.stop(self)
+        elif self.state is State.EXITED:
+            # An exit that the guest never heard of was a restart or a shutdown, cut short.
+            await self._end_unattended(self.machine.exit_code == 0)
+        elif self.resident or self._lock.locked():
+            self._timers.left_alone()
+            self.write_note()
+
+    async def _end_unattended(self, meant: bool) -> None:
+        """It has exited, and no client will restart it."""
+        async with self._turn(Need.NOTHING):
+            if self.state is not State.EXITED or self._attachment:
+                return
+            if self.record.snapshot and not meant:
+                if self.machine.is_frozen:  # its process is still there
+                    await self._apply(Event.DRAIN)
+                self.clients.hold(asleep=True)
+                await self.machine.discard()
+                revived = self.record.exit_code is None and self._advance(Event.REVIVE)
+                if revived and not self.record.exact:
+                    self.rewound(f"It exited with status {self._exit_code}.")
+                return
+        if not meant:
+            log.warning("Kernel %s exited with status %s, unsaved.", self.id, self._exit_code)
+        await self._owner.stop(self)
+
+    def signal(self, number: int, *, leaving: bool) -> None:
+        asleep = self.clients.asleep
+        if self.exit_code is not None:
+            return
+        if number == signal.SIGKILL or (asleep and number == signal.SIGTERM):
+            self.relay.forget_unanswered()
+            self._exit(-number, "")  # the outcome is certain, so nobody need wait for the guest
+        if not asleep:
+            self._signal_guest(number)
+        elif self.busy and not leaving and self.exit_code is None:
+            self._signals = [*self._signals[-8:], number]
+            self.wanted()
+
+    def _signal_guest(self, number: int) -> None:
+        if not (sandbox := self.machine.sandbox):
+            return
+        if number == signal.SIGINT and self.record.spec.kernel.interrupt_mode == "message":
+            sandbox.tell(Stream.CONTROL, "interrupt_request")
+        else:
+            sandbox.post("signal", number=number)
+
+    # What its user asks.
+
+    async def checkpoint(self, name: str | None = None) -> Summary:
+        if not (summary := await self.apply(Event.CHECKPOINT, name)):
+            raise SpaceKernelsError("The kernel is still starting.", "Try again.")
+        return summary
 
     async def roll_back(self, target: Summary) -> str:
         """Returns the snapshot that undoes it."""
-        async with self._turn():
+        async with self._turn(Need.RUN):
+            self._require()
             await self._admit()
-            async with unpacked(self._home.archive, target.id, self.body.shelf) as source:
+            async with unpacked(self._services.storage, target.id, self.machine.cache) as source:
                 was_running = self.state is State.RUNNING
-                present = await self._apply(Event.SET_ASIDE, UNDO)
-                assert present
+                if not (present := await self._apply(Event.SET_ASIDE, UNDO)):
+                    raise SpaceKernelsError("The kernel is starting or stopping.", "Try again.")
+                set_aside_as = self.state
                 try:
-                    await self.body.restore(source, target.created, exact=False)
+                    await self._restore(source, target.created, exact=False)
                 except Exception:
                     if was_running:
-                        await self._apply(Event.RESUME)
+                        await self._resume_or_refuse()
                     raise
-            self.state = State.RUNNING
-            self.fell_back("A rollback was asked for")
-            self._serve_clients()
-            self.announce("rolled_back")
+            self._require(process=self.state is not set_aside_as)
+            self.rewound("A rollback was asked for.", ROLLBACK, target.name or target.id)
+            self._advance(Event.ROLL_BACK)
             return present.id
 
-    async def start_as_fork(self, source: Unpacked, saved: float) -> None:
-        async with self._turn():
-            await self._admit()
-            await self.body.restore(source, saved, exact=False, fork=True)
-            self._serve_clients()
-            self._started()
-
-    def adopt(self, note: RunningVm) -> "asyncio.Task[None]":
-        self.state, self.asleep, self.is_starting = State.RUNNING, False, False
-        self._admitted, self.client = True, note.client
-        return self.in_background(self._adopt(note))
-
-    async def _adopt(self, note: RunningVm) -> None:
-        async with self._turn(Need.NOTHING):
-            try:
-                await self.keeper.regain(note.vm)
-                await self.body.take_over(note)
-                if note.paused:
-                    await self._apply(Event.PAUSE)
-                else:
-                    await self.relay.clients_reconnected()
-                    self._serve_clients()
-                    self.reactions.worked()
-            except (SpaceKernelsError, OSError, EOFError) as error:
-                log.warning("Kernel %s was not adopted: %s", self.id, error)
-                await self._lose_vm("Its daemon or its host stopped.")
+    async def update(self, **changes: Any) -> None:
+        """Change its record, and make all changes to that last."""
+        async with self._turn(Need.RECORD, adopted=False):
+            self._require()
+            for name, value in changes.items():
+                setattr(self.record, name, value)
+            if self.machine.on_record:
+                await asyncio.to_thread(self.machine.put_on_record)
 
     async def add_rule(self, rule: Rule, *, allow: bool) -> None:
-        await self.body.uplink.require_network()
-        async with self.keeper.holding(Need.RECORD):
-            self.body.uplink.add_rule(rule, allow=allow)  # at once, even during a snapshot
-            await self.remember()
-
-    async def remember(self) -> None:
-        """Make a change to the record last."""
-        async with self._turn(Need.RECORD, alive=False):
-            if self.body.on_record:
-                await asyncio.to_thread(self.body.put_on_record)
+        await self.machine.egress.require_network()
+        async with self.ownership.holding(Need.RECORD):
+            self.machine.egress.add_rule(rule, allow=allow)  # at once, even during a snapshot
+            await self.update()
 
     async def follow_move(self, old: str, new: str) -> None:
-        share = self.record.blueprint.share
-        need = Need.RECORD if share and share.moved(old, new) != share else Need.NOTHING
-        async with self._turn(need, alive=False):
-            await self.body.follow_move(old, new)
+        share = self.record.spec.share
+        if share and share.moved(old, new) != share:
+            async with self._turn(Need.RECORD, adopted=False):
+                if self.state is not State.STOPPED:
+                    await self.machine.follow_move(old, new)
 
     async def forward(self, guest_port: int, host_port: int) -> int:
-        await self.body.uplink.require_network()
-        async with self._turn():
+        await self.machine.egress.require_network()
+        async with self._turn(Need.RUN):
+            self._require(process=True)
             await self._apply(Event.RESUME)
-            return await self.body.uplink.forward(guest_port, host_port)
+            return await self.machine.egress.forward(guest_port, host_port)
 
-    async def stop(self, *, keep: bool = False) -> None:
-        """With `keep`, the next daemon carries on with it, and clients are told nothing."""
-        self.is_stopping = True
-        if not keep:
-            self.ended(-signal.SIGKILL, "The kernel was stopped.")
-        if self._launching and self.body.sandbox:
-            await self.body.sandbox.destroy()  # ends the launch that holds the lock
+    # Moving between hosts, and ending.
+
+    def take_record(self, theirs: Record, *, durably: bool) -> None:
+        """Follow what another host has made of it. `durably` makes it this host's, and blocks."""
+        for name in set(Record.__struct_fields__) - {"folder", "owner", "client"}:
+            setattr(self.record, name, getattr(theirs, name))
+        if durably:
+            self.machine.put_on_record()
+
+    async def hand_over(self, name: str, *, even_if_suspended: bool) -> Summary | None:
+        """Another host has the kernel. Gives the snapshot of what was only here, if anything."""
+        async with self._turn(Need.NOTHING):
+            sandbox, saved = self.machine.sandbox, None
+            if sandbox and sandbox.failure:
+                await self.machine.discard()
+            await self._apply(Event.PAUSE)  # for good, even if the snapshot fails
+            if self.machine.sandbox or (even_if_suspended and self.record.snapshot):
+                saved = await self._apply(Event.SET_ASIDE, name)
+            self.clients.hold(asleep=True)
+            await self.machine.discard()
+            self._advance(Event.HAND_OVER)
+            return saved
+
+    async def stop(self) -> None:
+        is_starting, sandbox = self.state is State.STARTING, self.machine.sandbox
+        if self.exit_code is None:
+            self._exit_code = -signal.SIGKILL
+        if self._advance(Event.STOP):
+            self._report()
+            self.relay.detach()
+            self.clients.refuse_all("KernelDied", "The kernel was stopped.")
+        if is_starting and sandbox:
+            sandbox.let_go()  # ends the launch that has the turn
+        await self._finish(self.machine.discard, keep=False)
+
+    async def leave(self) -> None:
+        """For the next daemon, with its VM if it has one. Clients are told nothing."""
+        self.write_note()
+        self._attachment = None
+        if self._advance(Event.STOP):
+            self.clients.hold(asleep=False)
+            await self._finish(self.machine.leave, keep=True)
+
+    async def _finish(self, part: Callable[[], Awaitable[None]], *, keep: bool) -> None:
         async with self._lock:
-            self.caretaker.rest()
-            await self.body.discard()
-            self._note.remove()
             if not self.stopped.is_set():
+                await part()
                 self.relay.close(keep=keep)
                 self.stopped.set()
 
-    def ended(self, code: int, reason: str) -> None:
+    # What its clients, its timers, its VM and its network tell it.
+
+    def worked(self) -> None:
+        self._timers.worked()
+
+    def wanted(self) -> None:
         if self.exit_code is None:
-            self.exit_code = code
-            self.caretaker.rest()
-            self.relay.detach()
-            self.relay.fail_sent("KernelDied", reason)
-            self._note.remove()
-            if self.on_exit:
-                self.on_exit(self.run, code)
-            elif not (self.is_starting or self.is_stopping):
-                self.in_background(self._home.clear_up_after(self))
+            self._waking.soon()
 
-    def fell_back(self, cause: str) -> None:
-        """Tell the clients that all since the kernel's snapshot is undone."""
-        text = notices.rewound(cause, self.record.saved)
-        self.relay.fail_sent("KernelRewound", text)
-        self.front.tell_next_cell(text)
+    async def _wake(self) -> None:
+        await self.relay.clients_reconnected()
+        signals, self._signals = self._signals, []
+        try:
+            if signals or self.relay.has_held:
+                await self.apply(Event.RESUME)
+        except Exception as error:
+            self.relay.fail_held("KernelUnavailable", str(explain(error)))
+        for number in signals if self.state is State.RUNNING else ():
+            self._signal_guest(number)
 
-    async def recover_from(self, error: SpaceKernelsError) -> None:
-        async with self._lock:
-            if not (self.body.sandbox and self.body.sandbox.failure is error):
-                return
-            log.warning("Kernel %s lost its VM: %s", self.id, error)
-            await self._lose_vm(error.cause)
+    def shut_down_asleep(self) -> None:
+        self._exit(0, "The kernel was shut down.")
 
-    async def _lose_vm(self, cause: str) -> None:
-        self._note.remove()
-        if not self.record.snapshot:
-            self.ended(1, f"{cause} A restart gives a new VM with an empty disk.")
-            await self.body.discard()
-            self.state, self.asleep = State.RUNNING, False
-            return
-        await self._drop_to_snapshot()
-        self.fell_back(cause.rstrip("."))
-        if self.relay.has_held:
-            self.reactions.wanted()
+    def notices_shown(self) -> None:
+        self.write_note()
 
-    async def give_up(self, name: str, *, even_if_suspended: bool) -> str | None:
-        """Another host has the kernel. Gives the snapshot of what was only here, if anything."""
-        async with self._lock:
-            if self.body.sandbox and (self.body.sandbox.failure or self.exit_code is not None):
-                await self._drop_to_snapshot()
-            saved = None
-            if self.body.sandbox or (even_if_suspended and self.record.snapshot):
-                saved = await self._apply(Event.SET_ASIDE, name)
-            await self._drop_to_snapshot()
-            self._note.remove()
-            return saved.id if saved else None
+    def _runs_a_cell(self) -> bool:
+        return self.state is State.RUNNING and self.busy
 
-    async def return_to_snapshot(self) -> None:
-        """After a crash that no client is there to see."""
-        async with self._lock:
-            if self.exit_code is not None and not (self.on_exit or self.is_stopping):
-                code, self.exit_code = self.exit_code, None
-                await self._lose_vm(f"It exited with status {code}.")
+    async def save_unasked(self, event: Event) -> bool:
+        try:
+            await self.apply(event)
+        except Exception as error:
+            if self.exit_code is None:
+                text = f"A snapshot of this kernel failed. {explain(error)}"
+                log.warning("Kernel %s: %s It will be tried again.", self.id, text)
+                self.clients.tell_next_cell(notices.NOT_SAVED, text)
+            return False
+        return True
+
+    def messages_arrived(self) -> None:
+        self.relay.pump_soon()
+
+    def out_of_memory(self) -> None:
+        self.relay.notify(notices.out_of_memory(self.record.spec.profile))
+
+    def kernel_exited(self, code: int) -> None:
+        self._exit(code, f"The kernel exited with status {code}.")
+
+    def vm_failed(self, error: SpaceKernelsError) -> None:
+        async def recover() -> None:
+            async with self._lock:
+                if (sandbox := self.machine.sandbox) and sandbox.failure is error:
+                    log.warning("Kernel %s lost its VM: %s", self.id, error)
+                    await self._lose_vm(error.cause)
+            self.ownership.changed()
+
+        spawn(f"Recovering kernel {self.id}", recover())
+
+    def _blocked(self, what: str, rule: str | None) -> None:
+        remedy = rule if self._owner.may_allow(self, rule) else None
+        self.relay.notify(notices.blocked(what, remedy, self.id))
+        self._owner.announce(self, "blocked")

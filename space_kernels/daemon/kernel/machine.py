@@ -8,250 +8,305 @@ import contextlib
 import logging
 import signal
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 
-import msgspec
+from msgspec.structs import replace
 
-from space_kernels.daemon.kernel.egress import Uplink
-from space_kernels.daemon.network import Networks
-from space_kernels.daemon.storage.formats import Record, RunningVm, SnapshotMeta
-from space_kernels.daemon.storage.user_storage import Archive
+from space_kernels.base.tasks import explain
+from space_kernels.daemon.kernel.egress import Egress
+from space_kernels.daemon.kernel.services import Services
+from space_kernels.daemon.storage import formats
+from space_kernels.daemon.storage.formats import Record, RunningVm, SnapshotMeta, VmSpec
 from space_kernels.daemon.templates.templates import Template
-from space_kernels.daemon.vm import adoption, snapshot
-from space_kernels.daemon.vm.kernel_setup import HOME, Startup, guest_key, passed_environment
-from space_kernels.daemon.vm.memory_cache import Shelf
+from space_kernels.daemon.vm import adoption
+from space_kernels.daemon.vm.kernel_setup import HOME, KernelSetup, guest_key, passed_environment
+from space_kernels.daemon.vm.memory_cache import MemoryCache
 from space_kernels.daemon.vm.sandbox import Sandbox
-from space_kernels.daemon.vm.snapshot import Capture, Unpacked
-from space_kernels.daemon.workspace.local import Workspaces, unless_abandoned
+from space_kernels.daemon.vm.snapshot import Capture, Chain, Unpacked, copy_snapshot
+from space_kernels.daemon.workspace.local import unless_abandoned
 from space_kernels.egress.decisions import OnBlocked
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.snapshots.store import Summary
+from space_kernels.vmm import choice
 from space_kernels.vmm.base import Vmm
 from space_kernels.vmm.process import Process
 
-NewSandbox = Callable[[], Awaitable[tuple[Sandbox, Template]]]
 _KILL_SECONDS = 60
 _BRIEF_SECONDS = 30
 log = logging.getLogger(__name__)
 
 
-class Body:
+class Machine:
     def __init__(
         self,
         record: Record,
-        archive: Archive,
-        networks: Networks,
-        workspaces: Workspaces,
+        services: Services,
         on_blocked: OnBlocked,
+        on_vm: Callable[[Process], None],
+        left_running: RunningVm | None,
+        on_record: bool,
     ) -> None:
-        self.record, self._archive, self._networks = record, archive, networks
-        self._workspaces = workspaces
-        self.uplink = Uplink(record, archive, networks, on_blocked)
+        self._record, self._services, self._on_vm = record, services, on_vm
+        self._storage = services.storage
+        self.egress = Egress(record, self._storage, services.networks, on_blocked)
+        self.cache = MemoryCache()
         self.sandbox: Sandbox | None = None
-        self.template: Template | None = None  # while the VM is the clone that it began as
-        self.shelf = Shelf()
-        self.program = ""  # that runs the VM
-        self.on_vmm: Callable[[Process], None] = lambda process: None  # before it serves anyone
-        self.has_moved = False  # from another host, whose relay knew of any running cell
-        self.on_record = record.snapshot is not None
+        self.to_adopt = left_running
+        self.warning: str | None = None  # about its VMM
+        self.on_record = on_record
         self.frozen_for = 0.0  # the last freeze, in seconds
         self._frozen_at: float | None = None
+        self._chain: Chain | None = None
         self._captured: Capture | None = None
-        self._adopted_on: Vmm | None = None
+        self._vmm: Vmm | None = None
+        self._template: Path | None = None  # unless the VM came from a snapshot
+        self._note = adoption.NoteFile(self._storage.paths, record)
 
     @property
-    def live(self) -> Sandbox:
+    def has_vm(self) -> bool:
+        return bool(self.sandbox or self.to_adopt)
+
+    @property
+    def is_frozen(self) -> bool:
+        return self._frozen_at is not None
+
+    @property
+    def exit_code(self) -> int | None:
+        """As the guest itself has reported it."""
+        return self.sandbox.exit_code if self.sandbox else self._record.exit_code
+
+    @property
+    def parent_snapshot(self) -> str | None:
+        return chain.parent if (chain := self._chain) else None
+
+    @property
+    def _live(self) -> Sandbox:
         if not self.sandbox or self.sandbox.failure:
             raise SpaceKernelsError("The kernel's VM is gone.", "Restart the kernel.")
         return self.sandbox
 
-    def _startup(self, sandbox: Sandbox) -> Startup:
-        return Startup(sandbox, self.record.blueprint.kernel, self.record.blueprint.profile)
+    def _setup(self, sandbox: Sandbox) -> KernelSetup:
+        return KernelSetup(sandbox, self._record.spec.kernel, self._record.spec.profile)
+
+    # What the next daemon will find.
+
+    def put_on_record(self) -> None:
+        self._storage.table.put(self._record)
+        self.on_record = True
+
+    def write_note(self, *, paused: bool, client: int | None) -> None:
+        if self.to_adopt:
+            self._note.write(replace(self.to_adopt, record=self._record, client=client))
+        elif self.sandbox and self._vmm:
+            user, vm = self._storage.user, self.sandbox.vm.process.folder.name
+            program, names = str(self._vmm.program), self.egress.names
+            self._note.write(RunningVm(self._record, user, vm, program, paused, client, names))
+
+    def remove_note(self) -> None:
+        self._note.remove()
+
+    # Getting a VM, and a process in it.
+
+    def _use(self, chain: Chain, vmm: Vmm, template: Path | None) -> None:
+        self.sandbox, self._chain, self._vmm, self._template = chain.sandbox, chain, vmm, template
+        self._on_vm(chain.sandbox.vm.process)
 
     async def _serve_files(self, sandbox: Sandbox) -> None:
-        if share := self.record.blueprint.share:
-            files = await self._workspaces.serve(share, sandbox.connection)
-            if old := sandbox.files:
-                old.close()
-                await old.drain()
-            sandbox.files = files
-            if sandbox.failure:
-                files.close()
-            files.pump()
+        if share := self._record.spec.share:
+            files = await self._services.workspaces.serve(share, sandbox.connection)
+            await sandbox.serve_files(files)
 
-    async def follow_move(self, old: str, new: str) -> None:
-        """The host renamed a folder, which may be the workspace or above it."""
-        blueprint = self.record.blueprint
-        if not blueprint.share or (share := blueprint.share.moved(old, new)) == blueprint.share:
-            return
-        self.record.blueprint = msgspec.structs.replace(blueprint, share=share)
+    async def _connect(self, names: bytes = b"") -> None:
+        await self._serve_files(self._live)
+        await self.egress.switch_to(await self.egress.prepare(self._live, names))
+
+    async def use_clone(self, sandbox: Sandbox, template: Template, spec: VmSpec) -> None:
+        self._use(Chain(sandbox, cloned=True), template.vmm, template.folder)
+        self.warning, self._record.spec, self._record.snapshot = template.warning, spec, None
+        self._record.exact, self._record.exit_code = False, None
         if self.on_record:
             await asyncio.to_thread(self.put_on_record)
-        if self.sandbox:
-            await self._serve_files(self.sandbox)
+        await self._connect()
 
-    async def adopt_clone(self, sandbox: Sandbox, template: Template) -> None:
-        self.sandbox, self.template, self.program = sandbox, template, str(template.vmm.program)
-        self.on_vmm(sandbox.vm.process)
-        await self._serve_files(sandbox)
-        await self.uplink.switch_to(await self.uplink.prepare(sandbox))
-
-    async def take_over(self, note: RunningVm) -> None:
-        """Carry on with the VM that the last daemon left running."""
-        paths, blueprint = self._archive.paths, self.record.blueprint
-        try:
-            vmm = await asyncio.to_thread(adoption.open_vmm, note)
-            self.sandbox = sandbox = await adoption.take_over(note, vmm, paths, self._networks)
-        except BaseException:
-            await asyncio.to_thread(adoption.clear, paths.vms / note.vm)
-            raise
-        self.program, self._adopted_on = note.program, vmm
-        sandbox.session, sandbox.key = self.record.session, guest_key(blueprint.kernel)
-        await self._serve_files(sandbox)
-        await self.uplink.switch_to(await self.uplink.prepare(sandbox, note.names))
+    async def adopt(self) -> bool:
+        """False if the last daemon's VM is gone. After a failure this can be called again."""
+        paths, spec, note = self._storage.paths, self._record.spec, self.to_adopt
+        assert note
+        if not (sandbox := self.sandbox):
+            vmm = await asyncio.to_thread(choice.open_vmm, spec.vmm, Path(note.program))
+            folder, networks = paths.vms / note.vm, self._services.networks
+            if not (found := await adoption.adopt_vm(folder, vmm, spec.shape, networks)):
+                return False
+            sandbox = Sandbox.adopted(*found, guest_key(spec.kernel), self._record.session)
+            self._use(Chain(sandbox), vmm, paths.templates / spec.template)
+        await self.thaw()  # after a suspend that failed
+        if not sandbox.failure and await sandbox.vm.is_paused():
+            await sandbox.vm.resume()
+        with contextlib.suppress(SpaceKernelsError):  # a guest that is slow still holds its work
+            await sandbox.greet(_KILL_SECONDS)
+        if sandbox.failure:
+            return False
+        await self._connect(note.names)
+        self.to_adopt = None
+        return True
 
     async def replace_process(self) -> bool:
         """False if the VM is past that, in which case it is gone."""
         if not (sandbox := self.sandbox):
             return False
-        sandbox.owner = None
         try:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(
-                    sandbox.order("signal", number=signal.SIGKILL), _KILL_SECONDS
-                )
+            await sandbox.order("signal", number=signal.SIGKILL, seconds=_KILL_SECONDS)
             await sandbox.until(lambda: not sandbox.has_process or None, _KILL_SECONDS)
             if sandbox.failure:
                 raise sandbox.failure
         except SpaceKernelsError as error:
-            log.warning("Kernel %s gets a new VM: %s", self.record.id, error.cause)
+            log.warning("Kernel %s gets a new VM: %s", self._record.id, error.cause)
             await self.discard()
             return False
-        await self._startup(sandbox).start()
-        await self._startup(sandbox).individualise()
+        await self._setup(sandbox).start()
+        await self._setup(sandbox).individualise()
         return True
 
     async def claim(self, cwd: str, client_env: Mapping[str, str], *, first: bool) -> None:
-        blueprint, sandbox = self.record.blueprint, self.live
-        cwd = await self._workspaces.cwd(blueprint.share, cwd) if blueprint.share else HOME
-        provided = await self.uplink.variables()
-        env = {name: value for name, value in provided.items() if name not in blueprint.profile.env}
-        env |= passed_environment(blueprint.profile, client_env)
-        share = blueprint.share.root if blueprint.share and first else None
+        spec, sandbox = self._record.spec, self._live
+        cwd = await self._services.workspaces.cwd(spec.share, cwd) if spec.share else HOME
+        provided = await self.egress.variables()
+        env = {name: value for name, value in provided.items() if name not in spec.profile.env}
+        env |= passed_environment(spec.profile, client_env)
+        share = spec.share.root if spec.share and first else None
         # Only a folder further down can turn out to be hidden, which should fail the start itself.
-        startup, is_sure = self._startup(sandbox), first and cwd == (share or HOME)
-        claim = startup.claim_ahead(env, share) if is_sure else startup.claim(cwd, env, share)
+        setup, is_sure = self._setup(sandbox), first and cwd == (share or HOME)
+        claim = setup.claim_ahead(env, share) if is_sure else setup.claim(cwd, env, share)
         await unless_abandoned(claim, sandbox.files)
-        self.record.session = sandbox.session
-        blueprint.kernel_info.update(sandbox.kernel_info)
+        info, self._record.session = formats.checked_info(sandbox.kernel_info), sandbox.session
+        self._record.spec = replace(self._record.spec, kernel_info=info)
+
+    async def follow_move(self, old: str, new: str) -> None:
+        """The host renamed a folder, which may be the workspace or above it."""
+        spec = self._record.spec
+        if not spec.share or (share := spec.share.moved(old, new)) == spec.share:
+            return
+        self._record.spec = replace(spec, share=share)
+        if self.on_record:
+            await asyncio.to_thread(self.put_on_record)
+        if self.sandbox:
+            await self._serve_files(self.sandbox)
+
+    # Snapshots.
 
     async def prepare_to_save(self) -> None:
         """The slow parts of a snapshot that need no frozen VM."""
-        sandbox = self.live
-        await asyncio.to_thread(self._pin, sandbox)
-        if self._frozen_at is None:
+        if not self.sandbox:
+            return
+        await asyncio.to_thread(self._keep_images)
+        if not self.is_frozen:
             # Not needed to resume, but it makes the disk whole on its own, for export.
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(sandbox.order("flush"), _BRIEF_SECONDS)
+                await asyncio.wait_for(self._live.order("flush"), _BRIEF_SECONDS)
 
-    def _pin(self, sandbox: Sandbox) -> None:
-        self._archive.store(writing=True)
-        if template := self.template:
-            self.put_on_record()  # first, so that no pin is ever without a record
-            self._archive.pins.pin(template.folder, template.vmm)
-            if not sandbox.parent and sandbox.vm.writes_diffs:
-                sandbox.parent = self._archive.base_of(template.folder)
-        elif vmm := self._adopted_on:
-            self.put_on_record()
-            templates = self._archive.paths.templates
-            self._archive.pins.pin(templates / self.record.blueprint.template, vmm)
-
-    def put_on_record(self) -> None:
-        self._archive.records.put(self.record)
-        self.on_record = True
+    def _keep_images(self) -> None:
+        self._storage.store(writing=True)
+        if (template := self._template) and self._vmm and self._chain:
+            self.put_on_record()  # first, so that no image is ever kept without a record
+            self._storage.images.keep(template, self._vmm)
+            self._chain.build_on(lambda: self._storage.base_of(template))
 
     async def freeze(self) -> None:
-        with contextlib.suppress(SpaceKernelsError):
-            await self.live.catch_up(_BRIEF_SECONDS)
-        self._frozen_at = time.monotonic()
-        self.live.connection.close()  # a snapshot resets vsock without telling this end
-        await self.live.vm.pause()
+        if self.sandbox and not self.is_frozen:
+            with contextlib.suppress(SpaceKernelsError):
+                await self._live.catch_up(_BRIEF_SECONDS)
+            self._frozen_at = time.monotonic()
+            self._live.connection.close()  # a snapshot resets vsock without telling this end
+            await self._live.vm.pause()
 
     async def thaw(self) -> None:
         if (frozen_at := self._frozen_at) is not None:
-            await self.live.vm.resume()
+            await self._live.vm.resume()
             self._frozen_at, self.frozen_for = None, time.monotonic() - frozen_at
-            self.live.connection.open(self.live.vm.dial)
-
-    async def set_clock(self) -> None:
-        with contextlib.suppress(TimeoutError):  # a stuck guest must not hold up a stop
-            await asyncio.wait_for(self.live.order("nothing", set_clock=True), _BRIEF_SECONDS)
+            self._live.connection.open(self._live.vm.dial)
+            with contextlib.suppress(SpaceKernelsError):  # a stuck guest must not hold up a stop
+                await self._live.order("nothing", set_clock=True, seconds=_BRIEF_SECONDS)
 
     async def capture(self, *, busy: bool, last: bool) -> None:
-        moment = SnapshotMeta(self.record.blueprint, busy, self.uplink.names)
-        self._captured = await snapshot.capture(self.live, moment, last=last)
+        if self._chain:
+            names = self.to_adopt.names if self.to_adopt else self.egress.names
+            meta = SnapshotMeta(self._record.spec, busy, names)
+            self._captured = await self._chain.capture(meta, last=last)
 
     async def store(self, name: str | None) -> Summary:
-        summary = await asyncio.to_thread(self._store, name)
-        self._archive.saved(summary, self._archive.quota())
-        return summary
+        async with self._storage.saving:
+            return await asyncio.to_thread(self._store, name)
 
     def _store(self, name: str | None) -> Summary:
-        record, store = self.record, self._archive.store(writing=True)
+        record, store = self._record, self._storage.store(writing=True)
         captured, self._captured = self._captured, None
-        if not (captured and self.sandbox):
-            assert record.snapshot
-            return snapshot.copy_snapshot(store, record.snapshot, record.id, name)
-        summary = snapshot.save(store, self.sandbox, captured, record.id, name)
+        if not (captured and self._chain):
+            if not record.snapshot:
+                raise SpaceKernelsError("The kernel's VM is gone.", "Fork the snapshot instead.")
+            return copy_snapshot(store, record.snapshot, record.id, name)
+        summary = self._chain.save(store, captured, record.id, name)
         record.snapshot, record.saved = summary.id, summary.created
-        record.exact = bool(captured.moment.epoch)
-        try:
-            self.put_on_record()
-        except SpaceKernelsError:
-            record.exact = False  # the VM will run on
-            raise
+        record.exit_code = captured.exit_code
+        # Exact only once that is on record: after a failure, the VM will run on.
+        self._storage.table.put(replace(record, exact=bool(captured.meta.epoch)))
+        record.exact, self.on_record = bool(captured.meta.epoch), True
         return summary
-
-    async def discard(self) -> None:
-        sandbox, self.sandbox, self.template, self._frozen_at = self.sandbox, None, None, None
-        self._adopted_on = None
-        self.shelf.clear()
-        await self.uplink.switch_to(None)
-        if sandbox:
-            await sandbox.destroy()
 
     async def restore(
         self, source: Unpacked, saved: float, *, exact: bool, fork: bool = False
-    ) -> None:
+    ) -> Sandbox:
         """Replace the VM, if there is one. It is lost only once the new one answers."""
-        record = self.record
-        if source.moment.blueprint.template != record.blueprint.template:
+        record = self._record
+        if source.meta.spec.template != record.spec.template:
             raise SpaceKernelsError(
                 "That snapshot is of an earlier kernel with this id.", "Fork it instead."
             )
-        sandbox = await source.start(self._networks, exact=exact)
-        gateway, before = None, (record.snapshot, record.saved, record.exact)
-        try:
-            self.on_vmm(sandbox.vm.process)
-            gateway = await self.uplink.prepare(sandbox, source.moment.names)
-            sandbox.session, sandbox.key = record.session, guest_key(record.blueprint.kernel)
-            sandbox.has_process = sandbox.keeps_messages = True
+        async with contextlib.AsyncExitStack() as undo:
+            sandbox = await source.start(self._services.networks, record.session, exact=exact)
+            undo.push_async_callback(sandbox.destroy)
+            self._on_vm(sandbox.vm.process)
+            if gateway := await self.egress.prepare(sandbox, source.meta.names):
+                undo.push_async_callback(gateway.close)
             await self._serve_files(sandbox)
-            await sandbox.order("nothing", set_clock=True)
+            await sandbox.greet()
             if fork:
-                await self._startup(sandbox).individualise()
-                record.session = sandbox.session
-            record.snapshot, record.saved, record.exact = source.snapshot, saved, False
-            await asyncio.to_thread(self.put_on_record)
-        except BaseException:
-            record.snapshot, record.saved, record.exact = before
-            if gateway:
-                await gateway.close()
-            await sandbox.destroy()
-            raise
+                await self._setup(sandbox).individualise()
+            changes = {"snapshot": source.snapshot, "saved": saved, "exact": False}
+            changes |= {"session": sandbox.session, "exit_code": sandbox.exit_code}
+            self.remove_note()  # or the next daemon could take the old VM for the new snapshot's
+            await asyncio.to_thread(self._storage.table.put, replace(record, **changes))
+            undo.pop_all()
+        for name, value in changes.items():
+            setattr(record, name, value)
         await self.discard()
-        self.sandbox, self.program = sandbox, str(source.vmm.program)
-        await self.uplink.switch_to(gateway)
-        if source.moment.busy and (self.has_moved or not exact):
-            sandbox.await_rewound_cell()
-        self.has_moved = False
+        self.on_record = True
+        self._use(Chain(sandbox, source.snapshot), source.vmm, None)
+        await self.egress.switch_to(gateway)
+        return sandbox
+
+    # Parting with it.
+
+    async def discard(self) -> None:
+        """Never fails: whatever is left, the kernel no longer has it."""
+        sandbox, note = self.sandbox, self.to_adopt
+        self.sandbox = self.to_adopt = self._chain = self._captured = self._frozen_at = None
+        self.remove_note()
+        self.cache.clear()
+        try:
+            async with contextlib.AsyncExitStack() as stack:
+                if sandbox:
+                    stack.push_async_callback(sandbox.destroy)
+                elif note:
+                    folder = self._storage.paths.vms / note.vm
+                    stack.push_async_callback(asyncio.to_thread, adoption.clear, folder)
+                await self.egress.switch_to(None)
+        except Exception as error:
+            log.warning("Kernel %s left part of its VM: %s", self._record.id, explain(error))
+
+    async def leave(self) -> None:
+        """The VM runs on, for the next daemon to adopt."""
+        self.cache.clear()
+        if self.sandbox:
+            self.sandbox.let_go()
+        await self.egress.switch_to(None)

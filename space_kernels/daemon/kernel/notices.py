@@ -2,11 +2,15 @@
 
 import shlex
 import time
+from collections.abc import Mapping
 
 from space_kernels.base.units import format_size
 from space_kernels.config.settings import Profile
 from space_kernels.link.jupyter import Message
+from space_kernels.protocol.calls import ROLLBACK
 
+REWOUND, NOT_SAVED = "rewound", "not_saved"
+_WHERE_IT_IS = (REWOUND, ROLLBACK)
 _SEARCHED = 4096  # an error ends a cell's output, so only the end of a message is read
 
 
@@ -20,12 +24,27 @@ def out_of_memory(profile: Profile) -> str:
     return f"The VM ran out of memory. Use less, or {_raise_it(profile, 'memory')}"
 
 
-def rewound(cause: str, to: float) -> str:
-    moment = time.strftime("%F %T %Z", time.localtime(to))
+def with_another(pending: Mapping[str, str], kind: str, text: str) -> dict[str, str]:
+    """The last of each kind holds, and only the last of those that say where the kernel is."""
+    outdated = _WHERE_IT_IS if kind in _WHERE_IT_IS else ()
+    return {each: pending[each] for each in pending if each not in outdated} | {kind: text}
+
+
+def _when(seconds: float) -> str:
+    return time.strftime("%F %T %Z", time.localtime(seconds))
+
+
+def rewound(cause: str, to: float, snapshot: str | None) -> str:
+    where = _when(to) + (f", in the snapshot {snapshot}" if snapshot else "")
     return (
-        f"{cause}, so this kernel is back where it was at {moment}. Any cell that was running "
-        "then carries on. Workspace files were not rewound."
+        f"{cause.rstrip('.')}, so this kernel is back where it was at {where}. Any cell that was "
+        "running then carries on. Workspace files were not rewound."
     )
+
+
+def older_disk(saved: float | None) -> str:
+    now = "is new" if saved is None else f"is as it was at {_when(saved)}"
+    return f"This kernel's VM was lost, so its own disk {now}. Workspace files are unchanged."
 
 
 def blocked(what: str, rule: str | None, kernel_id: str) -> str:

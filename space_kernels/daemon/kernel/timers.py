@@ -1,96 +1,83 @@
-"""Takes a kernel's rolling snapshots, and suspends it when idle or left. At rest, no timer runs."""
+"""Asks for a kernel's rolling snapshots, and its suspension when idle or left."""
 
 import asyncio
-import contextlib
-import logging
-import time
-from typing import TYPE_CHECKING
+from collections import Counter
+from collections.abc import Awaitable, Callable
 
-from space_kernels.daemon.kernel.lifecycle import Event, State
-from space_kernels.errors import SpaceKernelsError
-
-if TYPE_CHECKING:
-    from space_kernels.daemon.kernel.kernel import Kernel
+from space_kernels.base.tasks import spawn
+from space_kernels.config.settings import Profile
+from space_kernels.daemon.kernel.lifecycle import Event
 
 _LOOK_AGAIN_SECONDS = 5  # nothing announces that a cell has begun to wait for its client
-log = logging.getLogger(__name__)
+_LONGEST_RETRY_SECONDS = 300
 
 
-class Caretaker:
-    def __init__(self, kernel: "Kernel") -> None:
-        self._kernel, self._profile = kernel, kernel.record.blueprint.profile
+class Timers:
+    def __init__(
+        self, profile: Profile, save: Callable[[Event], Awaitable[bool]], busy: Callable[[], bool]
+    ) -> None:
+        """`save` says whether it worked. `busy` says whether a cell is running."""
+        self._profile, self._save, self._busy = profile, save, busy
         self._loop = asyncio.get_running_loop()
-        self._checkpoint_timer: asyncio.TimerHandle | None = None
-        self._idle_timer: asyncio.TimerHandle | None = None
-        self._vigil: asyncio.Task[None] | None = None
-        self._news = asyncio.Event()
-        self.last_used = time.monotonic()
+        self._timers: dict[Event, asyncio.TimerHandle] = {}
+        self._wanted: set[Event] = set()  # empty while the kernel has no process to look after
+        self._under_way: set[Event] = set()
+        self._failures: Counter[Event] = Counter()
+        self.last_used = self._loop.time()
+
+    def start(self) -> None:
+        settings = {
+            Event.ROLLING: self._profile.checkpoint_every,
+            Event.IDLE: self._profile.idle_suspend,
+        }
+        self._wanted |= {event for event, seconds in settings.items() if seconds}
+        self.last_used = self._loop.time()
+        self._set(Event.IDLE, self._profile.idle_suspend)
+
+    def stop(self) -> None:
+        self._wanted.clear()
+        while self._timers:
+            self._timers.popitem()[1].cancel()
 
     def worked(self) -> None:
-        every = self._profile.checkpoint_every
-        if every and not self._checkpoint_timer:
-            self._checkpoint_timer = self._loop.call_later(every, self._checkpoint_due)
-        self.restart_idle_time()
-        self._news.set()
-
-    def restart_idle_time(self) -> None:
-        self.last_used = time.monotonic()
-        if not self._idle_timer:
-            self._check_idleness()
-
-    def _check_idleness(self) -> None:
-        self._idle_timer = None
-        if not self._profile.idle_suspend:
-            return
-        if (left := self.last_used + self._profile.idle_suspend - time.monotonic()) > 0:
-            self._idle_timer = self._loop.call_later(left, self._check_idleness)
-        else:
-            self._do(Event.IDLE)
-
-    def _checkpoint_due(self) -> None:
-        self._checkpoint_timer = None
-        if self._kernel.state is not State.SUSPENDED:
-            self._do(Event.CHECKPOINT)
+        self.last_used = self._loop.time()
+        self._set(Event.ROLLING, self._profile.checkpoint_every)
+        self._set(Event.IDLE, self._profile.idle_suspend)
+        if Event.LEFT in self._wanted:
+            self.left_alone()
 
     def left_alone(self) -> None:
         """The client has gone. Suspend the kernel once its cell ends, or cannot go on."""
-        self._vigil = self._vigil or asyncio.create_task(self._suspend_when_done())
+        self.attended()
+        self._wanted.add(Event.LEFT)
+        self._set(Event.LEFT, 0)
 
     def attended(self) -> None:
-        if self._vigil:
-            self._vigil.cancel()
-        self._vigil = None
+        self._wanted.discard(Event.LEFT)
+        if timer := self._timers.pop(Event.LEFT, None):
+            timer.cancel()
 
-    async def _suspend_when_done(self) -> None:
-        kernel = self._kernel
-        while kernel.plan(Event.LEFT)[1] is State.RUNNING:
-            self._news.clear()
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._news.wait(), _LOOK_AGAIN_SECONDS)
-        self._vigil = None
-        if kernel.exit_code is None:
-            self._do(Event.LEFT)
+    def _set(self, event: Event, seconds: float) -> None:
+        if event in self._wanted and event not in self._timers:
+            self._timers[event] = self._loop.call_later(seconds, self._due, event)
 
-    def _do(self, event: Event) -> None:
-        self._kernel.in_background(self._apply(event))
-
-    async def _apply(self, event: Event) -> None:
-        kernel = self._kernel
-        try:
-            await kernel.apply(event)
-        except SpaceKernelsError as error:
-            log.warning("Kernel %s was not saved: %s", kernel.id, error)
-            kernel.front.tell_next_cell(f"A snapshot of this kernel failed. {error}")
+    def _due(self, event: Event) -> None:
+        del self._timers[event]
+        left = self.last_used + self._profile.idle_suspend - self._loop.time()
+        if event is Event.IDLE and left > 0:
+            self._set(event, left)
+        elif event in self._under_way:
+            self._set(event, _LOOK_AGAIN_SECONDS)
         else:
-            if event is Event.LEFT and kernel.state is State.RUNNING and not kernel.on_exit:
-                self.left_alone()  # a cell came meanwhile
-        if kernel.busy and kernel.state is State.RUNNING:
-            kernel.reactions.worked()
+            self._under_way.add(event)
+            spawn("A kernel's timer", self._run(event))
 
-    def rest(self) -> None:
-        """The kernel has no process to look after."""
-        self.attended()
-        for timer in (self._checkpoint_timer, self._idle_timer):
-            if timer:
-                timer.cancel()
-        self._checkpoint_timer = self._idle_timer = None
+    async def _run(self, event: Event) -> None:
+        self._failures[event] = 0 if await self._save(event) else self._failures[event] + 1
+        self._under_way.discard(event)
+        if failures := self._failures[event]:
+            self._set(event, min(2**failures, _LONGEST_RETRY_SECONDS))
+        elif event is Event.LEFT:
+            self._set(event, _LOOK_AGAIN_SECONDS)
+        if event is not Event.LEFT and self._busy():
+            self.worked()

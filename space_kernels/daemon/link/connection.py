@@ -1,11 +1,13 @@
 """The host's end of the link, on a socket that is dialled again whenever it breaks."""
 
 import asyncio
+import logging
 import socket
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 
-from space_kernels.daemon.link.offsets import AdoptedEndpoint, Marks
+from space_kernels.base.tasks import explain
+from space_kernels.daemon.link.offsets import AdoptedEndpoint, Offsets
 from space_kernels.link.endpoint import HostEndpoint
 from space_kernels.link.streams import LinkError, Sender, Stream
 
@@ -15,35 +17,36 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.01  # a VM that was just restored refuse
 _LARGE_MESSAGE = 16 * 2**20
 _SCRATCH = memoryview(bytearray(2**18))  # a fresh one for each read would cost page faults
 _COSTLY_READ_SECONDS = 0.01
+log = logging.getLogger(__name__)
 
 
 class Connection:
     def __init__(
         self,
         endpoint: HostEndpoint,
-        marks: Marks,
+        offsets: Offsets,
         on_data: Callable[[], None],
         on_fault: Callable[[LinkError], None],
     ) -> None:
-        self.endpoint, self._marks = endpoint, marks
+        self.endpoint, self._offsets = endpoint, offsets
         self._on_data, self._on_fault = on_data, on_fault
         self._loop = asyncio.get_running_loop()
         self._socket: socket.socket | None = None
         self._unsent = memoryview(b"")
         self._cut_mid_frame = isinstance(endpoint, AdoptedEndpoint)
         self._changed = asyncio.Event()
-        self._keeper: asyncio.Task[None] | None = None
+        self._dialling: asyncio.Task[None] | None = None
         self._rest: asyncio.TimerHandle | None = None
         self._large_on: Stream | None = None
 
     def open(self, dial: Dial) -> None:
-        self._keeper = self._keeper or asyncio.create_task(self._keep_connected(dial))
+        self._dialling = self._dialling or asyncio.create_task(self._keep_connected(dial))
 
     def close(self) -> None:
         """Nothing is lost: `open` carries on from here."""
-        if self._keeper:
-            self._keeper.cancel()
-            self._keeper = None
+        if self._dialling:
+            self._dialling.cancel()
+            self._dialling = None
         self.cut()
 
     def cut(self) -> None:
@@ -77,6 +80,9 @@ class Connection:
                 self.cut()
             except OSError:
                 pass
+            except Exception as error:
+                log.warning("A VM's link will be dialled again: %s", explain(error))
+                pause = _MOST_PATIENCE
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
 
@@ -114,7 +120,7 @@ class Connection:
     def send(self, stream: Stream, parts: Sequence[bytes]) -> None:
         self.endpoint.send(stream, parts)
         if stream is Stream.FILES:
-            self._marks.call_answered()
+            self._offsets.call_answered()
         self.flush()
 
     def receive(self, stream: Stream) -> list[bytes] | None:
@@ -128,7 +134,7 @@ class Connection:
         acknowledged = receiver.acknowledged
         try:
             is_call = stream is Stream.FILES
-            parts = self._marks.next_call() if is_call else self.endpoint.next_message(stream)
+            parts = self._offsets.next_call() if is_call else self.endpoint.next_message(stream)
         except LinkError as error:
             self._on_fault(error)
             return None
@@ -145,7 +151,7 @@ class Connection:
         laid_out = Sender(receiver.largest)
         for call in calls:
             laid_out.add(call)
-            self._marks.call_answered()
+            self._offsets.call_answered()
         receiver.inbox[:0] = laid_out.backlog
 
     def flush(self) -> None:
@@ -159,7 +165,7 @@ class Connection:
         try:
             while unsent := self._unsent or memoryview(self.endpoint.data_to_send()):
                 self._unsent = unsent
-                self._marks.write()
+                self._offsets.write()
                 self._unsent = unsent[self._socket.send(unsent) :]
         except BlockingIOError:
             self._loop.add_writer(self._socket, self._write)

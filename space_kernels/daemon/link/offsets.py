@@ -66,7 +66,7 @@ class AdoptedEndpoint(HostEndpoint):
             self.receivers = [Receiver(each.largest) for each in self.receivers]
 
 
-class Marks:
+class Offsets:
     def __init__(self, folder: Path, endpoint: HostEndpoint) -> None:
         self._path, self._endpoint = folder / _NAME, endpoint
         self._open_calls: deque[int] = deque()  # where each unanswered workspace call begins
@@ -93,7 +93,7 @@ class Marks:
             self._open_calls.popleft()
 
     def write(self) -> None:
-        """Call this before anything leaves the daemon that the last marks do not cover."""
+        """Call this before anything leaves the daemon that the last offsets do not cover."""
         link = self._endpoint
         if self._closed or not (link.connected or self._written):  # its offsets may not be settled
             return
@@ -105,15 +105,15 @@ class Marks:
         taken = max(offsets[3 * Stream.FILES], self._taken_before)
         if self._open_calls:
             offsets[3 * Stream.FILES] = self._open_calls[0]
-        marks = _LAYOUT.pack(_FORMAT, link.epoch, taken, *offsets)
-        if marks == self._written:
+        packed = _LAYOUT.pack(_FORMAT, link.epoch, taken, *offsets)
+        if packed == self._written:
             return
-        self._written = marks
+        self._written = packed
         try:
-            # Not a mapping: a full disk would then be a SIGBUS, and a kill could tear the marks.
+            # Not a mapping: a full disk would then be a SIGBUS, and a kill could tear them.
             if self._file is None:
                 self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
-            os.pwrite(self._file, marks, 0)
+            os.pwrite(self._file, packed, 0)
         except OSError:  # none are better than old ones
             self._release()
             with contextlib.suppress(OSError):

@@ -3,17 +3,34 @@
 A field may be added with a default. Any other change needs a new FORMAT, and a reader for this one.
 """
 
-from typing import Any, TypeVar
+import contextlib
+import json
+import re
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from space_kernels.config.settings import Profile
-from space_kernels.daemon.workspace.local import Share
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.images.library import GuestKernel
+from space_kernels.vmm.base import Shape
+from space_kernels.workspace.host.shares import Share
 
 FORMAT = 1
 T = TypeVar("T")
+_STORED_NAMES = {"spec": "blueprint"}
+_NOT_UTF8 = 1  # the msgpack extension for a str with surrogates, as a path can have
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_Plain = str | bool | Annotated[int, msgspec.Meta(ge=-(2**31), le=2**31)] | None
+_KERNEL_INFO: dict[str, Any] = {
+    **dict.fromkeys(("status", "protocol_version", "implementation"), str),
+    **dict.fromkeys(("implementation_version", "banner"), str),
+    "language_info": dict[str, _Plain | dict[str, _Plain]],
+    "help_links": list[dict[str, str]],
+    "supported_features": list[str],
+    "debugger": bool,
+}
+_LARGEST_INFO = 2**16
 
 
 class VmSpec(msgspec.Struct, frozen=True):
@@ -26,8 +43,12 @@ class VmSpec(msgspec.Struct, frozen=True):
     fingerprint: dict[str, str]
     kernel_info: dict[str, Any]
     network: bool
-    template: str  # names the folder that pins its disks and its Firecracker
+    template: str  # names the folder that keeps its disks and its Firecracker
     ceiling: tuple[str, ...] | None = None  # all that it can ever be allowed, if it was narrowed
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.profile.vcpus, self.profile.memory, self.network)
 
 
 class StreamState(msgspec.Struct, frozen=True, array_like=True):
@@ -38,10 +59,10 @@ class StreamState(msgspec.Struct, frozen=True, array_like=True):
     inbox: bytes
 
 
-class SnapshotMeta(msgspec.Struct, frozen=True):
+class SnapshotMeta(msgspec.Struct, frozen=True, rename=_STORED_NAMES):
     """Goes into the store with each snapshot."""
 
-    blueprint: VmSpec
+    spec: VmSpec
     busy: bool
     names: bytes  # the addresses that the guest was given for the names it looked up
     # The host's end of the link, for a snapshot after which the guest did not run on.
@@ -49,14 +70,14 @@ class SnapshotMeta(msgspec.Struct, frozen=True):
     streams: list[StreamState] = []
 
 
-class Record(msgspec.Struct):
+class Record(msgspec.Struct, rename=_STORED_NAMES):
     """A kernel, for the next daemon."""
 
     id: str
     key: str
     folder: str  # of its sockets
     created: float
-    blueprint: VmSpec
+    spec: VmSpec
     session: str = ""
     snapshot: str | None = None  # where it comes back from
     saved: float = 0.0  # when that was taken
@@ -65,6 +86,9 @@ class Record(msgspec.Struct):
     ended: bool = False  # only its named snapshots remain
     labels: dict[str, str] = {}  # its client's own notes, such as which notebook it is for
     owner: int | None = None  # the uid that may connect, on a system daemon
+    client: str = ""  # the identity of the process that it ends with, unless it is lasting
+    exit_code: int | None = None  # set if the process in its snapshot is dead
+    notices: dict[str, str] = {}  # for its next cell, by kind
 
 
 class RunningVm(msgspec.Struct, frozen=True):
@@ -75,20 +99,46 @@ class RunningVm(msgspec.Struct, frozen=True):
     vm: str  # the name of its folder
     program: str  # of its VMM
     paused: bool
-    client: int | None  # the pid that holds its lease, or 0 if that is out of sight
+    client: int | None  # the pid that is attached, or 0 if that is out of sight
     names: bytes
 
 
+def checked_info(content: dict[str, Any]) -> dict[str, Any]:
+    """The part of a guest's `kernel_info_reply` that is fit to be stored."""
+    checked = {}
+    for name, kind in _KERNEL_INFO.items():
+        with contextlib.suppress(KeyError, ValueError, msgspec.ValidationError):
+            if len(json.dumps(value := msgspec.convert(content[name], kind))) <= _LARGEST_INFO:
+                checked[name] = value
+    return checked
+
+
+def _packable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_packable(key): _packable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_packable(item) for item in value]
+    if isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
+        return msgspec.msgpack.Ext(_NOT_UTF8, value.encode(errors="surrogatepass"))
+    return value
+
+
+def _unpacked(code: int, data: memoryview) -> str:
+    return str(data, errors="surrogatepass")
+
+
 def encode(value: SnapshotMeta | Record | RunningVm) -> bytes:
-    return msgspec.msgpack.encode((FORMAT, value))
+    return msgspec.msgpack.encode(
+        (FORMAT, _packable(msgspec.to_builtins(value, builtin_types=[bytes])))
+    )
 
 
 def decode(data: bytes, kind: type[T]) -> T:
     try:
         version, body = msgspec.msgpack.decode(data, type=tuple[int, msgspec.Raw])
         if version == FORMAT:
-            return msgspec.msgpack.decode(body, type=kind)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            return msgspec.convert(msgspec.msgpack.decode(body, ext_hook=_unpacked), kind)
+    except (msgspec.DecodeError, ValueError, TypeError, RecursionError) as error:
         raise SpaceKernelsError(
             f"The record of a kernel is damaged ({error}).", "Restore it from a backup."
         ) from error

@@ -17,8 +17,7 @@ from space_kernels.egress.authority import Authority
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.snapshots.objects import explained
 from space_kernels.snapshots.users import USERS
-from space_kernels.vmm import base, host
-from space_kernels.vmm.choice import open_firecracker, open_qemu
+from space_kernels.vmm import base, choice, host
 
 _PROGRAM, _CA = "firecracker", "authority.pem"
 _FETCHING = "fetching-"
@@ -34,17 +33,17 @@ def check_compatible(saved: dict[str, str], here: dict[str, str]) -> None:
             )
 
 
-class Pins:
+class KeptImages:
     def __init__(self, root: Path, paths: Paths, fetch: Callable[[str, Path], bool]) -> None:
-        """`fetch` fills a folder with a template's pins from another host, if there are any."""
+        """`fetch` fills a folder with a template's images from another host, if there are any."""
         self._root, self._paths, self._fetch = root, paths, fetch
         self._lock, self._fetching = threading.Lock(), threading.Lock()
         self._unrecorded: set[str] = set()  # fetched, perhaps for a fork that has no record yet
 
-    def folder(self, blueprint: VmSpec) -> Path:
-        return self._root / blueprint.template
+    def folder(self, spec: VmSpec) -> Path:
+        return self._root / spec.template
 
-    def pin(self, template: Path, vmm: base.Vmm) -> None:
+    def keep(self, template: Path, vmm: base.Vmm) -> None:
         """Call this only once a record names the template, or a sweep may undo it."""
         with self._lock:
             if (self._root / template.name).exists():
@@ -79,15 +78,15 @@ class Pins:
         yield from self._paths.pinned.glob(f"*/{name}")
         yield from self._paths.data.glob(f"{USERS}/*/{self._root.name}/*/{name}")
 
-    def authority(self, blueprint: VmSpec) -> Authority | None:
+    def authority(self, spec: VmSpec) -> Authority | None:
         """The one that the guest trusts, if its template was made on another host."""
-        folder = self.folder(blueprint)
+        folder = self.folder(spec)
         return Authority(folder) if (folder / _CA).exists() else None
 
-    def _fetch_if_absent(self, blueprint: VmSpec) -> bool:
+    def _fetch_if_absent(self, spec: VmSpec) -> bool:
         with self._fetching, explained("fetch the snapshot's image"):
             with self._lock:
-                if (folder := self.folder(blueprint)).exists():
+                if (folder := self.folder(spec)).exists():
                     return True
                 self._unrecorded.add(folder.name)
             draft = private_folder(self._root) / f"{_FETCHING}{folder.name}"
@@ -102,23 +101,19 @@ class Pins:
                 shutil.rmtree(draft, ignore_errors=True)
             return folder.exists()
 
-    def vmm_for(self, blueprint: VmSpec, config: Config) -> base.Vmm:
-        if config.vmm not in ("auto", blueprint.vmm):
+    def vmm_for(self, spec: VmSpec, config: Config) -> base.Vmm:
+        if config.vmm not in ("auto", spec.vmm):
             raise SpaceKernelsError(
-                f"The snapshot is from {blueprint.vmm}, and config.toml asks for {config.vmm}.",
+                f"The snapshot is from {spec.vmm}, and config.toml asks for {config.vmm}.",
                 f'Set vmm = "auto" to resume it. {_KEPT}',
             )
-        if not (self.folder(blueprint).exists() or self._fetch_if_absent(blueprint)):
+        if not (self.folder(spec).exists() or self._fetch_if_absent(spec)):
             raise SpaceKernelsError(
-                f"The image that the snapshot runs on is gone from {self.folder(blueprint)}.",
+                f"The image that the snapshot runs on is gone from {self.folder(spec)}.",
                 f"Put that folder back. {_KEPT}",
             )
-        vmm: base.Vmm
-        if blueprint.vmm != _PROGRAM:
-            vmm = open_qemu()
-        elif obstacle := host.kvm_obstacle():
+        if spec.vmm == _PROGRAM and (obstacle := host.kvm_obstacle()):
             raise SpaceKernelsError(obstacle.cause, f"{obstacle.fix} {_KEPT}")
-        else:
-            vmm = open_firecracker(self.folder(blueprint) / _PROGRAM)[0]
-        check_compatible(blueprint.fingerprint, vmm.fingerprint)
+        vmm = choice.open_vmm(spec.vmm, self.folder(spec) / _PROGRAM)
+        check_compatible(spec.fingerprint, vmm.fingerprint)
         return vmm

@@ -16,7 +16,7 @@ _SCHEMA = """
 """
 
 
-class Records:
+class KernelTable:
     """Each call blocks until its change is durable, and may come from any thread."""
 
     def __init__(self, path: Path) -> None:
@@ -33,24 +33,42 @@ class Records:
                 f"Cannot use {self._path}: {error}.", "Check the disk and its free space."
             ) from error
 
-    def all(self) -> list[Record]:
+    def _select(self, query: str) -> list[sqlite3.Row]:
         if not self._path.exists():
             return []
         with self._transaction() as db:
-            rows = db.execute("SELECT record FROM kernels").fetchall()
-        return [formats.decode(data, Record) for (data,) in rows]
+            return db.execute(query).fetchall()
 
-    def put(self, record: Record) -> None:
-        row = (record.id, record.ended, formats.encode(record))
+    def read(self) -> tuple[list[Record], dict[str, SpaceKernelsError]]:
+        """The records, and what is wrong with each living kernel's that cannot be read."""
+        records, damaged = [], {}
+        for id, ended, data in self._select("SELECT id, ended, CAST(record AS BLOB) FROM kernels"):
+            try:
+                records.append(formats.decode(data or b"", Record))
+            except SpaceKernelsError as error:
+                if not ended:
+                    damaged[str(id)] = error
+        return records, damaged
+
+    def ended(self) -> set[str]:
+        return {id for (id,) in self._select("SELECT id FROM kernels WHERE ended")}
+
+    def templates(self) -> set[str]:
+        return {template for (template,) in self._select("SELECT template FROM pins")}
+
+    def put(self, *records: Record) -> None:
+        """All of them, or none."""
         with self._transaction() as db:
-            db.execute("REPLACE INTO kernels VALUES (?, ?, ?)", row)
-            db.execute("REPLACE INTO pins VALUES (?, ?)", (record.id, record.blueprint.template))
+            for each in records:
+                row = (each.id, each.ended, formats.encode(each))
+                db.execute("REPLACE INTO kernels VALUES (?, ?, ?)", row)
+                db.execute("REPLACE INTO pins VALUES (?, ?)", (each.id, each.spec.template))
+
+    def end_damaged(self, kernel_id: str) -> None:
+        with self._transaction() as db:
+            db.execute("UPDATE kernels SET ended = 1, record = NULL WHERE id = ?", (kernel_id,))
 
     def delete_if_ended(self, kernel_id: str) -> None:
         with self._transaction() as db:
             if db.execute("DELETE FROM kernels WHERE id = ? AND ended", (kernel_id,)).rowcount:
                 db.execute("DELETE FROM pins WHERE kernel = ?", (kernel_id,))
-
-    def templates(self) -> set[str]:
-        with self._transaction() as db:
-            return {template for (template,) in db.execute("SELECT template FROM pins")}

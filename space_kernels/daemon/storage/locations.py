@@ -29,7 +29,7 @@ def folder_for(s3: S3) -> str:
 
 
 @dataclass(frozen=True)
-class Stores:
+class Locations:
     """Users' names are already encoded here, and None is the admin."""
 
     paths: Paths

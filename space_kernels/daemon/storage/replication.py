@@ -1,6 +1,6 @@
-"""Carries one user's snapshots to the bucket, with all that they pin. Every call blocks.
+"""Carries one user's snapshots to the bucket, with the images that they run on. Every call blocks.
 
-Pins are the same for every user, so they are snapshots in the admin's store, held by each user who
+Those are the same for every user, so they are snapshots in the admin's store, held by each user who
 has a snapshot that needs them.
 """
 
@@ -20,7 +20,7 @@ from space_kernels.snapshots.mirror import Mirror
 from space_kernels.snapshots.remote import REQUESTS_AT_ONCE
 from space_kernels.snapshots.retention import DAY
 
-PINS = "pins "  # begins the kernel name under which a template's pins are stored
+PINS = "pins "  # begins the kernel name under which a template's images are stored
 _KEEP_PINS = 7 * DAY  # even if unused, or each short-lived kernel would upload them again
 _staging = threading.Lock()
 
@@ -30,11 +30,11 @@ class _Pinned(msgspec.Struct, frozen=True):
     mode: int
 
 
-def _pins_in(ledger: Ledger, template: str) -> list[str]:
+def _images_in(ledger: Ledger, template: str) -> list[str]:
     return [id for id, entry in ledger.entries.items() if entry.summary.kernel == PINS + template]
 
 
-class Shipping:
+class Replication:
     def __init__(
         self,
         user: str,
@@ -49,10 +49,10 @@ class Shipping:
         store, holder = self._own(), kernel and f"kernel {kernel}"
 
         def terms() -> Terms:
-            blueprint = formats.decode(store.meta(snapshot), SnapshotMeta).blueprint
-            return Terms(blueprint.profile.keep, blueprint.template)
+            spec = formats.decode(store.meta(snapshot), SnapshotMeta).spec
+            return Terms(spec.profile.keep, spec.template)
 
-        store.send(snapshot, terms, holder, lambda: self._send_pins(terms().template))
+        store.send(snapshot, terms, holder, lambda: self._send_images(terms().template))
         holds = store.last_seen.holds(holder) if holder else {}
         return {id: mark for id, mark in holds.items() if id != snapshot}
 
@@ -70,11 +70,11 @@ class Shipping:
         holder = f"kernel {kernel}"
         self._own().remote().change(end)
 
-    def _send_pins(self, template: str) -> None:
+    def _send_images(self, template: str) -> None:
         store, name = self._admins(), PINS + template
         with _staging:
             remote = store.remote()
-            if any(remote.hold(id, self._holder) for id in _pins_in(remote.ledger(), template)):
+            if any(remote.hold(id, self._holder) for id in _images_in(remote.ledger(), template)):
                 return
             if not (staged := store.list(name)):
                 paths = self._pinned(template)
@@ -95,12 +95,12 @@ class Shipping:
             store.delete(each.id for each in staged)
             store.collect()
 
-    def fetch_pins(
+    def fetch(
         self, template: str, target: Path, lookalikes: Callable[[str], Iterator[Path]]
     ) -> bool:
         """Every byte is either sealed under the key, or has the digest that is."""
         remote = self._admins().remote()
-        if not (found := _pins_in(remote.ledger(), template)):
+        if not (found := _images_in(remote.ledger(), template)):
             return False
         index = remote.index_of(found[0])
 

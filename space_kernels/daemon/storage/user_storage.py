@@ -1,26 +1,24 @@
-"""The daemon's side of the snapshot store: which store and key, and what to delete from it."""
+"""One user's snapshots, records, images and secrets."""
 
 import asyncio
 import contextlib
 import dataclasses
-import logging
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from space_kernels.base.paths import Paths, private_folder
-from space_kernels.config.settings import Config, load_config
+from space_kernels.config.settings import Config
 from space_kernels.daemon.storage.formats import Record
-from space_kernels.daemon.storage.kept_images import Pins
-from space_kernels.daemon.storage.kernel_table import Records
-from space_kernels.daemon.storage.locations import Stores, folder_for, own
-from space_kernels.daemon.storage.replication import PINS, Shipping
+from space_kernels.daemon.storage.kept_images import KeptImages
+from space_kernels.daemon.storage.kernel_table import KernelTable
+from space_kernels.daemon.storage.locations import Locations, folder_for, own
+from space_kernels.daemon.storage.replication import PINS, Replication
 from space_kernels.egress.secret_store import SecretStore
 from space_kernels.errors import BadInput, NotFound, SpaceKernelsError
 from space_kernels.snapshots.bucket import Bucket
 from space_kernels.snapshots.mirror import Mirror
-from space_kernels.snapshots.retention import Policy
 from space_kernels.snapshots.settings import S3
 from space_kernels.snapshots.store import Store, Summary, Whole
 from space_kernels.snapshots.users import encode_user
@@ -29,9 +27,7 @@ from space_kernels.vmm.base import DISK, MEMORY
 UNDO = "before-rollback"
 AUTOMATIC = (None, UNDO)  # the names of snapshots that end with their kernel
 _TEMPLATE = "template "  # begins the kernel name under which a template's memory is stored
-_PRUNE_SECONDS = 300
-_DEFAULT_KEEP = 7 * 86400
-log = logging.getLogger(__name__)
+_SAVES_AT_ONCE = 4
 
 
 def _of_kernels(snapshots: Sequence[Summary]) -> list[Summary]:
@@ -56,35 +52,33 @@ def _on_s3(store: Store) -> Mirror:
     return store
 
 
-class Archive:
-    """Methods that are not async block, and are for worker threads."""
+class UserStorage:
+    """Its methods block, and are for worker threads."""
 
     def __init__(
-        self, paths: Paths, in_use: Callable[[], Collection[str | None]], user: str | None = None
+        self,
+        paths: Paths,
+        config: Callable[[], Config],
+        in_use: Callable[[], Collection[str | None]],
+        user: str | None = None,
     ) -> None:
-        self.paths, self._in_use, self.user = paths, in_use, user
-        self.quota: Callable[[], int] = lambda: self.config().snapshots.quota
-        self.on_tidied: Callable[[], None] = lambda: None
+        """`in_use` gives at least one item for each kernel: the snapshots that it needs."""
+        self.paths, self.config, self.in_use, self.user = paths, config, in_use, user
         self._name = name = None if user is None else encode_user(user)
-        self.records = Records(private_folder(own(paths.state, name)) / "records.sqlite")
-        self.pins = Pins(own(paths.data, name) / paths.pinned.name, paths, self._fetch_pins)
-        self.shipping = Shipping(
-            encode_user(user), self.mirror, self._admins_mirror, self.pins.files_of
+        self.table = KernelTable(private_folder(own(paths.state, name)) / paths.records.name)
+        self.images = KeptImages(own(paths.data, name) / paths.pinned.name, paths, self._fetch)
+        self.replication = Replication(
+            encode_user(user), self.mirror, self._admins_mirror, self.images.files_of
         )
+        self.saving = asyncio.Semaphore(_SAVES_AT_ONCE)
         self._s3: list[S3 | None] = []  # empty until the config has been read
         self._store: Store | None = None  # kept, for the listing that it remembers
         self._base_lock = threading.Lock()
-        self._tidying: asyncio.Task[None] | None = None
-        self._tidy_again = False
-        self._tidied, self._added = 0.0, 0
-
-    def config(self) -> Config:
-        return load_config(self.paths.config_file)
 
     @property
     def s3(self) -> S3 | None:
         """It follows the config only while there is no kernel, which could hold a lease."""
-        if not (self._s3 and self._in_use()):
+        if not (self._s3 and self.in_use()):
             self._s3 = [self.config().snapshots.s3]
         return self._s3[0]
 
@@ -100,27 +94,27 @@ class Archive:
     def leases(self, s3: S3) -> Path:
         return own(self.paths.state, self._name) / "leases" / folder_for(s3)
 
-    def _stores(self) -> Stores:
-        return Stores(self.paths, dataclasses.replace(self.config().snapshots, s3=self.s3))
+    def _locations(self) -> Locations:
+        return Locations(self.paths, dataclasses.replace(self.config().snapshots, s3=self.s3))
 
     def store(self, *, writing: bool = False) -> Store:
-        self._store = store = self._stores().open(self._name, writing=writing)
+        self._store = store = self._locations().open(self._name, writing=writing)
         return store
 
     def mirror(self) -> Mirror:
         return _on_s3(self.store(writing=True))
 
     def _admins_mirror(self) -> Mirror:
-        return _on_s3(self._stores().open(None, writing=True))
+        return _on_s3(self._locations().open(None, writing=True))
 
-    def _fetch_pins(self, template: str, target: Path) -> bool:
-        return bool(self.s3) and self.shipping.fetch_pins(template, target, self.pins.lookalikes)
+    def _fetch(self, template: str, target: Path) -> bool:
+        return bool(self.s3) and self.replication.fetch(template, target, self.images.lookalikes)
 
     def secrets(self) -> SecretStore:
         """A name that a user has not set is looked up among the admin's."""
-        stores = self._stores()
-        admins = None if self.user is None else SecretStore(*stores.location(None))
-        return SecretStore(*stores.location(self._name), fallback=admins)
+        locations = self._locations()
+        admins = None if self.user is None else SecretStore(*locations.location(None))
+        return SecretStore(*locations.location(self._name), fallback=admins)
 
     def set_secret(self, name: str, value: bytes) -> None:
         self.store(writing=True)
@@ -135,13 +129,9 @@ class Archive:
         """The snapshots that the bucket is still to get, oldest first."""
         if not isinstance(store := self.store(), Mirror):
             return []
-        ended = {record.id for record in self.records.all() if record.ended}
+        ended = self.table.ended()
         unsent = _of_kernels(store.unsent())
         return [s.id for s in unsent if not (s.kernel in ended and s.name in AUTOMATIC)]
-
-    def prune_bucket(self) -> None:
-        if not self.store().is_new():
-            self.shipping.prune(self.quota(), self._protected(self.records.all()))
 
     def base_of(self, template: Path) -> str:
         """A snapshot of the template's memory, for each clone's first diff to build on."""
@@ -172,50 +162,8 @@ class Archive:
             raise
 
     def rotate_key(self, to: str | None) -> None:
-        self._stores().rotate(to)
-
-    def saved(self, summary: Summary, quota: int) -> None:
-        self._added += summary.stored
-        if self._added > quota / 20 or time.monotonic() - self._tidied > _PRUNE_SECONDS:
-            self.tidy_soon()
-
-    def tidy_soon(self) -> None:
-        self._tidy_again = True
-        if not self._tidying or self._tidying.done():
-            self._tidying = asyncio.create_task(self._tidy_while_asked())
-
-    async def tidied(self) -> None:
-        if self._tidying:
-            await asyncio.shield(self._tidying)
-
-    async def _tidy_while_asked(self) -> None:
-        while self._tidy_again:
-            self._tidy_again, self._tidied, self._added = False, time.monotonic(), 0
-            try:
-                await asyncio.to_thread(self._tidy)
-            except (SpaceKernelsError, OSError) as error:
-                log.warning("Old snapshots were not removed: %s", error)
-            self.on_tidied()
-
-    def _protected(self, records: Sequence[Record]) -> set[str]:
-        needed = {record.snapshot for record in records if not record.ended} | {*self._in_use()}
-        return {each for each in needed if each}
-
-    def _tidy(self) -> None:
-        if not (store := self.store()).objects.path.exists() or store.is_new():
-            return
-        records = self.records.all()
-        ended = {record.id for record in records if record.ended}
-        automatic = [s for s in store.list() if s.kernel in ended and s.name in AUTOMATIC]
-        protected = self._protected(records)
-        store.delete(each.id for each in automatic if each.id not in protected)
-        keep = {record.id: record.blueprint.profile.keep for record in records}
-        policy = Policy(_DEFAULT_KEEP, self.quota(), keep)
-        store.prune(policy, now=time.time(), protected=protected)
-        for kernel_id in ended - {each.kernel for each in store.list()}:
-            self.records.delete_if_ended(kernel_id)
-        self.pins.sweep(self.records.templates)
+        self._locations().rotate(to)
 
     def end(self, record: Record) -> None:
         record.ended = True
-        self.records.put(record)
+        self.table.put(record)

@@ -2,13 +2,17 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections import deque
+from collections.abc import Callable, Iterable
 
+from space_kernels.base.programs import Progress
+from space_kernels.base.tasks import Job
 from space_kernels.base.threads import run_to_its_end
-from space_kernels.daemon.templates.templates import Template, VmTemplate
-from space_kernels.daemon.vm.kernel_setup import Startup
+from space_kernels.config.settings import Config, Profile
+from space_kernels.daemon.network import Networks
+from space_kernels.daemon.templates.templates import Template, TemplateSource, VmTemplate
+from space_kernels.daemon.vm.kernel_setup import KernelSetup
 from space_kernels.daemon.vm.sandbox import Sandbox
 from space_kernels.vmm import host
 from space_kernels.vmm.base import MEMORY
@@ -19,34 +23,29 @@ from space_kernels.vmm.working_set import WorkingSet
 _LEAST_REFILL_DELAY = 0.5
 _MOST_DELAYS = 4  # it waits again while less than half a CPU is free
 _COLD_SECONDS = 30  # after which a clone may have lost pages
-log = logging.getLogger(__name__)
+_LONGEST_RETRY_SECONDS = 3600
 
 
 async def fresh_clone(template: Template, *, rehearse: bool = False) -> Sandbox:
     sandbox = await template.clone()
     try:
-        startup = Startup(sandbox, template.kernel, template.profile)
+        setup = KernelSetup(sandbox, template.kernel, template.profile)
         with sandbox.vm.process.in_background() if rehearse else contextlib.nullcontext():
-            await startup.individualise()
+            await setup.individualise()
             if rehearse:
-                await startup.rehearse()
+                await setup.rehearse()
     except BaseException:
         await sandbox.destroy()
         raise
     return sandbox
 
 
-def _log_failure(refill: asyncio.Task[None]) -> None:
-    # Not retried: the next start tries again, and shows the error to someone who can act on it.
-    if not refill.cancelled() and refill.exception():
-        log.warning("A pool could not be refilled: %s", refill.exception())
-
-
 class Pool:
     def __init__(self, template: Template, size: int) -> None:
         self.template, self.size = template, size
         self.ready: deque[Sandbox] = deque()
-        self._refill: asyncio.Task[None] | None = None
+        self._refill = Job("Refilling a pool", self._add_clones, _LONGEST_RETRY_SECONDS)
+        self._filling = asyncio.Lock()
         self._awaited = asyncio.Event()  # ends the refill's delay
         self._clone_seconds = 0.0
         self._closed = False
@@ -60,12 +59,14 @@ class Pool:
         try:
             while self.ready:
                 sandbox = self.ready.popleft()
-                if not (sandbox.failure or sandbox.exit):
+                if not sandbox.failure and sandbox.exit_code is None:
                     return sandbox
                 await sandbox.destroy()
             return await self._clone(rehearse=False)
         finally:
-            self._start_refill()
+            if not self._closed:
+                self._awaited.clear()
+                self._refill.soon()
 
     async def _clone(self, *, rehearse: bool) -> Sandbox:
         began = time.monotonic()
@@ -74,18 +75,20 @@ class Pool:
         return sandbox
 
     async def fill(self) -> None:
-        if refill := self._start_refill():
-            self._awaited.set()
-            await asyncio.wait([refill])
-            if not refill.cancelled():
-                refill.result()
+        self._awaited.set()
+        async with self._filling:
+            while not self._closed:
+                if networks := self._networks:
+                    await networks.make_spare()
+                if len(self.ready) >= self.size:
+                    break
+                self.ready.append(clone := await self._clone(rehearse=True))
+                await self._keep_pages_of(clone.vm.process.pid)
 
-    def _start_refill(self) -> asyncio.Task[None] | None:
-        if not self._closed and (not self._refill or self._refill.done()):
-            self._awaited.clear()
-            self._refill = asyncio.create_task(self._add_clones())
-            self._refill.add_done_callback(_log_failure)
-        return self._refill
+    @property
+    def _networks(self) -> Networks | None:
+        template = self.template
+        return template.networks if isinstance(template, VmTemplate) and template.network else None
 
     async def _give_way(self) -> None:
         delay = max(_LEAST_REFILL_DELAY, self._clone_seconds)
@@ -98,19 +101,9 @@ class Pool:
                 return
 
     async def _add_clones(self) -> None:
-        template = self.template
-        networks = (
-            template.networks if isinstance(template, VmTemplate) and template.network else None
-        )
-        if networks or len(self.ready) < self.size:
+        if self._networks or len(self.ready) < self.size:
             await self._give_way()
-        while True:
-            if networks:
-                await networks.make_spare()
-            if len(self.ready) >= self.size:
-                return
-            self.ready.append(clone := await self._clone(rehearse=True))
-            await self._keep_pages_of(clone.vm.process.pid)
+            await self.fill()
 
     async def _keep_pages_of(self, pid: int) -> None:
         if not self._working_set and isinstance(self.template, VmTemplate):
@@ -122,11 +115,35 @@ class Pool:
 
     async def close(self) -> None:
         self._closed = True
-        if self._refill:
-            self._refill.cancel()
-            await asyncio.wait([self._refill])
-        while self.ready:
-            await self.ready.pop().destroy()
+        self._refill.cancel()
+        async with self._filling:
+            while self.ready:
+                await self.ready.pop().destroy()
         if self._working_set:
             self._working_set.close()
             self._working_set = None
+
+
+class Pools:
+    """One for each profile that has been asked for."""
+
+    def __init__(self, templates: TemplateSource, in_use: Callable[[], Iterable[str]]) -> None:
+        """`in_use` gives the templates of the kernels that have a VM."""
+        self.templates, self._in_use = templates, in_use
+        self.by_profile: dict[str, Pool] = {}
+
+    async def get(self, config: Config, profile: Profile, progress: Progress) -> Pool:
+        template, pools = await self.templates.get(config, profile, progress), self.by_profile
+        old = pools.get(profile.name)
+        if old and (old.template.key, old.size) == (template.key, profile.pool):
+            old.template = template  # the same VM, perhaps under other settings
+            return old
+        pool = pools[profile.name] = Pool(template, profile.pool)
+        stale = [pools.pop(name) for name in pools.keys() - config.profiles.keys()]
+        await asyncio.gather(*(each.close() for each in (old, *stale) if each))
+        pooled = (each.template.key for each in pools.values())
+        await self.templates.sweep(config, {*pooled, *self._in_use()})
+        return pool
+
+    async def close(self) -> None:
+        await asyncio.gather(*(pool.close() for pool in self.by_profile.values()))

@@ -10,7 +10,7 @@ from typing import Any
 from space_kernels.base import files, programs
 from space_kernels.base.paths import shipped
 from space_kernels.config.settings import Profile
-from space_kernels.daemon.vm.kernel_setup import Startup
+from space_kernels.daemon.vm.kernel_setup import KernelSetup
 from space_kernels.daemon.vm.sandbox import Sandbox
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.images import cpio
@@ -77,9 +77,9 @@ async def boot_and_save(
             ) from error
         if network:
             await sandbox.order("network", **network)
-        startup = Startup(sandbox, kernel, profile)
-        await startup.start()
-        await startup.warm_up()
+        setup = KernelSetup(sandbox, kernel, profile)
+        await setup.start()
+        await setup.warm_up()
         await sandbox.order("flush")
         (vm.process.folder / KERNEL_INFO).write_text(json.dumps(sandbox.kernel_info))
         sandbox.connection.close()

@@ -16,8 +16,9 @@ from space_kernels.base.threads import run_to_its_end
 from space_kernels.config.settings import Config, Profile
 from space_kernels.daemon.network import Networks
 from space_kernels.daemon.templates.recipe import KERNEL_INFO, boot_and_save, code_digest, lay_out
+from space_kernels.daemon.vm.kernel_setup import guest_key
 from space_kernels.daemon.vm.sandbox import Sandbox
-from space_kernels.daemon.vm.setting import new_setting
+from space_kernels.daemon.vm.setting import new_setting, remove_vm_folder
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.images.library import GuestKernel, Image, Library
 from space_kernels.vmm import base, host
@@ -59,7 +60,7 @@ class TemplateSource(Protocol):
     def forget_choice(self) -> None:
         """Choose the VMM afresh next time."""
 
-    def sweep(self, config: Config, in_use: Collection[str]) -> None:
+    async def sweep(self, config: Config, in_use: Collection[str]) -> None:
         """Delete the templates that no profile and no VM needs."""
 
 
@@ -96,9 +97,8 @@ class VmTemplate:
             disks = (self.folder / base.DISK, setting.folder / base.DISK)
             await run_to_its_end(lambda: files.copy_sparse(*disks))
             info = json.loads((self.folder / KERNEL_INFO).read_bytes())
-            sandbox = Sandbox(await self.vmm.restore(setting), setting.namespace)
-        sandbox.kernel_info, sandbox.has_process = info, bool(info)
-        return sandbox
+            vm = await self.vmm.restore(setting)
+            return Sandbox.cloned(vm, setting.namespace, guest_key(self.kernel), info)
 
 
 class VmTemplates:
@@ -178,13 +178,16 @@ class VmTemplates:
         facts = vmm.fingerprint | {"authority": authority, "machine": machine}
         return template_key(profile, image.id, facts)
 
-    def sweep(self, config: Config, in_use: Collection[str]) -> None:
+    async def sweep(self, config: Config, in_use: Collection[str]) -> None:
         if not (choice := self._choices.get((config.vmm, config.firecracker))):
             return
         wanted = set(in_use)
         for profile in config.profiles.values():
             if image := self._library.find(profile.image):
                 wanted.add(self._key(profile, image, choice.vmm))
-        for folder in self._paths.templates.glob("*"):
-            if folder.name not in wanted and not folder.name.startswith("draft-"):
-                files.remove_folder(folder)
+        unwanted = [  # all renamed at once, so that no start finds one while it goes
+            folder.rename(folder.with_name(f"draft-{folder.name}"))
+            for folder in list(self._paths.templates.glob("*"))
+            if folder.name not in wanted and not folder.name.startswith("draft-")
+        ]
+        await asyncio.gather(*map(remove_vm_folder, unwanted))

@@ -3,37 +3,57 @@
 import asyncio
 import contextlib
 import dataclasses
-import logging
+import os
 import secrets
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
+from space_kernels.base.paths import Paths
 from space_kernels.base.programs import Progress
-from space_kernels.config.settings import Profile
-from space_kernels.daemon.cluster.discovery import Roaming
-from space_kernels.daemon.kernel.kernel import Kernel
-from space_kernels.daemon.kernel.lifecycle import Event
-from space_kernels.daemon.storage.formats import Record, VmSpec
-from space_kernels.daemon.storage.user_storage import Archive, resolve_snapshot
+from space_kernels.base.tasks import Job, explain
+from space_kernels.config.settings import Config, Profile
+from space_kernels.config.source import ConfigSource
+from space_kernels.daemon.cluster.discovery import Cluster
+from space_kernels.daemon.kernel.kernel import Attachment, Kernel
+from space_kernels.daemon.kernel.lifecycle import Event, State
+from space_kernels.daemon.kernel.ownership import Ownership
+from space_kernels.daemon.kernel.services import Services
+from space_kernels.daemon.network import Networks
+from space_kernels.daemon.storage.cleanup import Cleanup
+from space_kernels.daemon.storage.formats import Record, RunningVm, VmSpec
+from space_kernels.daemon.storage.user_storage import UserStorage, resolve_snapshot
+from space_kernels.daemon.templates.pool import Pools
 from space_kernels.daemon.templates.templates import Template
 from space_kernels.daemon.users import permissions
-from space_kernels.daemon.users.permissions import Limits
-from space_kernels.daemon.users.quotas import Allowance
+from space_kernels.daemon.users.memory_budget import MemoryBudget
+from space_kernels.daemon.users.permissions import Caller
+from space_kernels.daemon.users.quotas import Quotas
 from space_kernels.daemon.vm.sandbox import Sandbox
 from space_kernels.daemon.vm.snapshot import Unpacked, unpacked
-from space_kernels.daemon.workspace.local import Launch, LocalWorkspaces, Share, Workspaces
-from space_kernels.daemon.workspace.remote import Porters
+from space_kernels.daemon.workspace.local import LocalWorkspaces
+from space_kernels.daemon.workspace.remote import RemoteWorkspaces
 from space_kernels.egress.dialer import site_of
 from space_kernels.errors import BadInput, NotFound, SpaceKernelsError
+from space_kernels.protocol import calls
 from space_kernels.snapshots.store import Summary
+from space_kernels.vmm.process import identity
 from space_kernels.workspace.host import off_limits
+from space_kernels.workspace.host.shares import Share
 
-if TYPE_CHECKING:
-    from space_kernels.daemon.daemon import Host
 
-log = logging.getLogger(__name__)
+@dataclasses.dataclass(frozen=True)
+class Shared:
+    """What all of a daemon's users have in common."""
+
+    paths: Paths
+    config: ConfigSource
+    pools: Pools
+    networks: Networks
+    memory: MemoryBudget
+    on_event: Callable[[str | None, str, str], None]  # a user, a kernel and an action
 
 
 def resolve_id(prefix: str, ids: Iterable[str]) -> str:
@@ -47,154 +67,167 @@ def resolve_id(prefix: str, ids: Iterable[str]) -> str:
     raise NotFound(f"No kernel's id starts with {prefix!r}.", "See: space-kernels ps")
 
 
-def _blueprint(
+def _spec(
     template: Template, profile: Profile, share: Share | None, ceiling: tuple[str, ...] | None
 ) -> VmSpec:
-    vmm = template.vmm
+    vmm, kernel, network = template.vmm, template.kernel, template.network
     return VmSpec(
-        profile,
-        template.kernel,
-        share,
-        vmm.name,
-        vmm.fingerprint,
-        {},
-        template.network,
-        template.key,
-        ceiling,
+        profile, kernel, share, vmm.name, vmm.fingerprint, {}, network, template.key, ceiling
     )
 
 
-class Service:
-    def __init__(self, host: "Host", user: str | None) -> None:
-        self.user, self._host = user, host
-        self.paths, self.networks = host.paths, host.networks
-        self.allowance = Allowance(host, self)
-        self.kernels: dict[str, Kernel] = {}
-        self.archive = Archive(host.paths, self._snapshots_in_use, user)
-        self.archive.quota = lambda: self.allowance.quota(host.config()).snapshots or 0
-        self.roaming = Roaming(self)
-        self.workspaces: Workspaces = LocalWorkspaces() if user is None else Porters()
+class UserKernels:
+    def __init__(self, shared: Shared, user: str | None) -> None:
+        self.user, self._shared = user, shared
+        self.by_id: dict[str, Kernel] = {}
+        self.set_aside: dict[str, SpaceKernelsError] = {}  # those whose records are damaged
         self.watchers: list[Callable[..., object]] = []
+        self.storage = UserStorage(shared.paths, shared.config.current, self._in_use, user)
+        self.quotas = Quotas(shared.config, self.storage)
+        self.cleanup = Cleanup(self.storage, self.quotas.snapshot_space)
+        self.workspaces = LocalWorkspaces() if user is None else RemoteWorkspaces()
+        self._services = Services(self.storage, self.cleanup, shared.networks, self.workspaces)
+        self.cluster = Cluster(self, self._services)
+        self._private = off_limits.private_folders(shared.paths)
         self._wanted: list[str] = []  # snapshots that a rollback or a fork is about to use
+        self._ended: list[Kernel] = []  # whose end is not yet on record
+        self._recording_ends = Job("Recording the end of a kernel", self._record_ends)
 
-    def _snapshots_in_use(self) -> Collection[str | None]:
-        bodies = [kernel.body for kernel in list(self.kernels.values())]
-        parents = [sandbox.parent for body in bodies if (sandbox := body.sandbox)]
-        return [*self._wanted, *parents, *(body.record.snapshot for body in bodies)]
-
-    async def clear_up_after(self, kernel: Kernel) -> None:
-        if kernel.exit_code and kernel.record.snapshot:
-            await kernel.return_to_snapshot()
-        elif not kernel.on_exit:
-            await self.stop(kernel)
+    def _in_use(self) -> Collection[str | None]:
+        kernels = list(self.by_id.values())
+        parents = (kernel.machine.parent_snapshot for kernel in kernels)
+        return [*self._wanted, *parents, *(kernel.record.snapshot for kernel in kernels)]
 
     def find(self, prefix: str) -> Kernel:
-        return self.kernels.get(prefix) or self.kernels[resolve_id(prefix, self.kernels)]
+        id = prefix if prefix in self.by_id else resolve_id(prefix, (*self.by_id, *self.set_aside))
+        if id not in self.by_id:
+            raise self.set_aside[id]
+        return self.by_id[id]
 
-    def show_to_caller(self, kernel: Kernel) -> None:
-        """Make sure that the user's processes can connect to it."""
-        caller = self.allowance.caller
-        if self.user is not None and caller and kernel.record.owner != caller.uid:
+    def add(
+        self, record: Record, running: RunningVm | None = None, on_record: bool = False
+    ) -> Kernel:
+        self.by_id[record.id] = kernel = Kernel(record, self._services, self, running, on_record)
+        self.set_aside.pop(record.id, None)
+        return kernel
+
+    # What a kernel calls.
+
+    def ownership_of(self, kernel: Kernel) -> Ownership:
+        return self.cluster.ownership_of(kernel)
+
+    def announce(self, kernel: Kernel, action: str) -> None:
+        for watcher in self.watchers:
+            watcher(kernel=kernel.id, action=action, state=kernel.state.public)
+        self._shared.on_event(self.user, kernel.id, action)
+
+    def may_allow(self, kernel: Kernel, rule: str | None) -> bool:
+        return self.quotas.standing_of(kernel.record.spec, rule)[0]
+
+    async def admit(self, kernel: Kernel) -> None:
+        shared, profile = self._shared, kernel.record.spec.profile
+        if shared.paths.system:
+            self.quotas.profile(shared.config.current(), profile.name)  # it must still be offered
+            quota = self.quotas.quota().memory
+            await shared.memory.make_room(profile.memory, quota, self.by_id.values())
+        shared.memory.require_open()
+
+    async def stop(self, kernel: Kernel) -> None:
+        """End a kernel for good. Only its named snapshots remain."""
+        await kernel.stop()
+        if self.by_id.get(kernel.id) is kernel:
+            del self.by_id[kernel.id]
+            self.announce(kernel, "stopped")
+            self._ended.append(kernel)
+            self.cluster.ending(kernel)
+            self._recording_ends.soon()
+            await self._recording_ends.done(0)
+
+    async def _record_ends(self) -> None:
+        while self._ended:
+            if (kernel := self._ended[0]).machine.on_record:
+                await asyncio.to_thread(self.storage.end, kernel.record)
+                self.cleanup.soon()
+            await self.cluster.ended(kernel)
+            del self._ended[0]
+
+    # What the user calls.
+
+    def open_to(self, caller: Caller, kernel: Kernel) -> None:
+        """Make sure that the caller's processes can connect to it. The admin's always can."""
+        if caller.user is not None and kernel.record.owner != caller.uid:
             kernel.record.owner = caller.uid
             kernel.relay.sockets.give_to(caller.uid)
         kernel.relay.sockets.advertise()
 
-    def announce(self, kernel: Kernel, action: str) -> None:
-        for watcher in self.watchers:
-            watcher(kernel=kernel.id, action=action, state=kernel.state)
-        if self._host.oversight:
-            self._host.oversight.happened(self.user, kernel.id, action)
+    def _new(self, id: str, key: str, spec: VmSpec, owner: int | None) -> Kernel:
+        if id in self.by_id or any(id == each.id for each in self._ended):
+            raise SpaceKernelsError(f"The kernel id {id!r} is taken.", "Use another.")
+        self.quotas.require_another_kernel(len(self.by_id))
+        # Where containers give all users one uid, the folder's name is what keeps them apart.
+        folder = secrets.token_hex(12 if self._shared.paths.system else 4)
+        return self.add(Record(id, key, folder, time.time(), spec, owner=owner))
 
     async def start(
         self,
-        kernel_id: str,
-        key: str,
-        profile_name: str,
-        launch: Launch,
+        caller: Caller,
+        config: Config,
+        call: calls.Start,
+        attachment: Attachment,
         progress: Progress,
-        limits: Limits,
-        labels: dict[str, str],
     ) -> Kernel:
-        config = self._host.config()
-        offered = self.allowance.profile(config, profile_name)
-        profile = permissions.narrowed(offered, limits, site_of(config.network))
-        private = [*off_limits.private_folders(self.paths), *config.private_paths]
-        share = await self.workspaces.plan(profile, launch, private)
-        pool = await self._host.pool(config, offered, progress)
-        if kernel_id in self.kernels:
-            raise SpaceKernelsError(f"The kernel id {kernel_id!r} is taken.", "Use another.")
-        template = pool.template
+        limits, offered = call.limits or calls.Limits(), self.quotas.profile(config, call.profile)
+        profile, share = permissions.narrowed(offered, limits, site_of(config.network)), None
+        if profile.workspace != "none":
+            private = [*self._private, *config.private_paths]
+            share = await self.workspaces.plan(profile, call.launch, private)
+        pool = await self._shared.pools.get(config, offered, progress)
+        template, ceiling = pool.template, None if limits.allow is None else profile.allow
+        spec, owner = _spec(template, profile, share, ceiling), caller.uid if self.user else None
+        kernel = self._new(call.kernel, call.key, spec, owner)
 
-        async def from_pool() -> tuple[Sandbox, Template]:
-            return await pool.take(), template
+        async def from_pool() -> tuple[Sandbox, Template, VmSpec]:
+            return await pool.take(), template, kernel.record.spec
 
-        ceiling = None if limits.allow is None else profile.allow
-        kernel = self._add(kernel_id, key, _blueprint(template, profile, share, ceiling))
-        kernel.record.labels = labels
+        kernel.record.labels, kernel.record.lasting = call.labels or {}, call.lasting
+        kernel.attach(attachment)
         try:
-            await kernel.launch(launch, from_pool)
+            await kernel.launch(call.launch, from_pool)
         except BaseException:
             await self.stop(kernel)
             raise
         return kernel
 
-    async def restart(self, kernel: Kernel, launch: Launch) -> None:
-        async def new_vm() -> tuple[Sandbox, Template]:
-            kernel.record.snapshot = None
-            config, old = self._host.config(), kernel.record.blueprint
-            profile = self.allowance.profile(config, old.profile.name)
-            pool = await self._host.pool(config, profile, lambda text: None)
+    async def restart(self, kernel: Kernel, launch: calls.Launch) -> None:
+        async def new_vm() -> tuple[Sandbox, Template, VmSpec]:
+            config, old = self._shared.config.current(), kernel.record.spec
+            profile = self.quotas.profile(config, old.profile.name)
+            pool = await self._shared.pools.get(config, profile, lambda text: None)
             profile = dataclasses.replace(
                 profile,
                 allow=old.profile.allow,
                 deny=old.profile.deny,
                 package_index=profile.package_index and old.profile.package_index,
             )
-            kernel.record.blueprint = _blueprint(pool.template, profile, old.share, old.ceiling)
-            return await pool.take(), pool.template
+            spec = _spec(template := pool.template, profile, old.share, old.ceiling)
+            return await pool.take(), template, spec
 
         await kernel.launch(launch, new_vm)
 
-    def _add(self, kernel_id: str, key: str, blueprint: VmSpec) -> Kernel:
-        if self._host.closing:
-            raise SpaceKernelsError("The daemon is stopping.", "Try again.")
-        self.allowance.require_another_kernel()
-        # Where containers give all users one uid, the folder's name is what keeps them apart.
-        folder = secrets.token_hex(12 if self.paths.system else 4)
-        record = Record(kernel_id, key, folder, time.time(), blueprint)
-        kernel = self.kernels[kernel_id] = Kernel(record, self)
-        self.show_to_caller(kernel)
-        return kernel
-
-    async def stop(self, kernel: Kernel) -> None:
-        """End a kernel for good. Only its named snapshots remain."""
-        await kernel.stop()
-        if self.kernels.get(kernel.id) is kernel:
-            del self.kernels[kernel.id]
-            self.announce(kernel, "stopped")
-            async with self.roaming.ending(kernel):
-                if kernel.body.on_record:
-                    await asyncio.to_thread(self.archive.end, kernel.record)
-                    self.archive.tidy_soon()
-
-    async def release(self, kernel: Kernel) -> None:
-        """The kernel's client has gone."""
-        kernel.on_exit = kernel.client = None
-        kernel.keeper.changed()
-        if kernel.record.lasting and kernel.record.snapshot and kernel.asleep:
-            kernel.exit_code = None  # a shutdown or a restart was cut short
-        if self._host.closing:
-            return
-        if kernel.record.lasting and kernel.exit_code is None and not kernel.stopped.is_set():
-            kernel.caretaker.left_alone()
-        else:
+    async def stop_by_id(self, prefix: str) -> None:
+        if (id := resolve_id(prefix, (*self.by_id, *self.set_aside))) in self.by_id:
+            await (kernel := self.by_id[id]).ownership.fetch()
             await self.stop(kernel)
+        else:
+            await asyncio.to_thread(self.storage.table.end_damaged, id)
+            self.set_aside.pop(id, None)
+            self.cleanup.soon()
 
     async def snapshots(self, kernel: str | None) -> list[Summary]:
-        found = await asyncio.to_thread(self.archive.snapshots)
+        found = await asyncio.to_thread(self.storage.snapshots)
         if kernel is None:
             return found
-        kernel_id = resolve_id(kernel, [*self.kernels, *(each.kernel for each in found)])
+        kernel_id = resolve_id(kernel, [*self.by_id, *(each.kernel for each in found)])
         return [each for each in found if each.kernel == kernel_id]
 
     @contextlib.contextmanager
@@ -210,57 +243,58 @@ class Service:
         with self._using(target):
             return await kernel.roll_back(target)
 
-    async def fork(self, kernel: str, snapshot: str | None, count: int) -> list[str]:
-        if snapshot is None:
-            origin = await self.find(kernel).apply(Event.CHECKPOINT)
-            assert origin
+    async def fork(self, caller: Caller, call: calls.Fork) -> list[Kernel]:
+        if call.snapshot is None:
+            origin = await self.find(call.kernel).checkpoint()
         else:
-            origin = resolve_snapshot(snapshot, await self.snapshots(kernel))
-        parent = self.kernels.get(origin.kernel)
-        shelf = parent.body.shelf if parent and parent.resident else None
+            origin = resolve_snapshot(call.snapshot, await self.snapshots(call.kernel))
+        parent = self.by_id.get(origin.kernel)
+        cache = parent.machine.cache if parent and parent.resident else None
+        owner = caller.uid if caller.user else parent.record.owner if parent else None
         with self._using(origin):
-            async with unpacked(self.archive, origin.id, shelf) as source:
-                blueprint = self.roaming.for_this_host(source.moment.blueprint)
-                if parent and parent.record.blueprint.template == blueprint.template:
-                    blueprint = parent.record.blueprint  # with the rules that hold now
-                return await self._start_forks(source, blueprint, origin.created, count)
+            async with unpacked(self.storage, origin.id, cache) as source:
+                spec = self.cluster.host.localised(source.meta.spec)
+                if parent and parent.record.spec.template == spec.template:
+                    spec = parent.record.spec  # with the rules that hold now
+                return await self._start_forks(source, spec, origin, call.count, owner)
 
     async def _start_forks(
-        self, source: Unpacked, blueprint: VmSpec, saved: float, count: int
-    ) -> list[str]:
+        self, source: Unpacked, spec: VmSpec, origin: Summary, count: int, owner: int | None
+    ) -> list[Kernel]:
         forks: list[Kernel] = []
         try:
             for _ in range(count):
-                forks.append(self._add(str(uuid.uuid4()), secrets.token_hex(16), blueprint))
-                forks[-1].record.lasting = True
-                await forks[-1].start_as_fork(source, saved)
+                forks.append(self._new(str(uuid.uuid4()), secrets.token_hex(16), spec, owner))
+                # Until all have started nobody knows their ids, so they end with this daemon.
+                forks[-1].record.client = identity(os.getpid())
+                await forks[-1].start_as_fork(source, origin.created)
+            lasting = [replace(fork.record, lasting=True, client="") for fork in forks]
+            await asyncio.to_thread(self.storage.table.put, *lasting)
         except BaseException:
-            await asyncio.gather(*map(self.stop, forks))
+            await asyncio.gather(*map(self.stop, forks), return_exceptions=True)
             raise
-        return [fork.id for fork in forks]
+        for fork in forks:
+            fork.record.lasting, fork.record.client = True, ""
+            fork.ownership.changed()
+        return forks
 
-    async def suspend_all(self) -> None:
-        """Raises if any kernel could not be saved. That one keeps running."""
-        alive = [kernel for kernel in self.kernels.values() if kernel.exit_code is None]
+    # What the daemon calls.
+
+    async def drain(self) -> dict[str, SpaceKernelsError]:
+        """Suspends every kernel. Gives those that could not be saved, which keep their VMs."""
+        kernels = list(self.by_id.values())
         results = await asyncio.gather(
-            *(k.apply(Event.SUSPEND) for k in alive), return_exceptions=True
+            *(kernel.apply(Event.DRAIN) for kernel in kernels), return_exceptions=True
         )
-        for kernel, result in zip(alive, results, strict=True):
-            if isinstance(result, SpaceKernelsError) and kernel.exit_code is None:
-                raise SpaceKernelsError(
-                    f"Kernel {kernel.id} could not be suspended. {result.cause}",
-                    f"{result.fix} Or give it up: space-kernels stop {kernel.id}",
-                )
+        return {
+            kernel.id: explain(result)
+            for kernel, result in zip(kernels, results, strict=True)
+            if isinstance(result, Exception) and kernel.state is not State.STOPPED
+        }
 
     async def close(self) -> None:
-        try:
-            await self.suspend_all()
-        except SpaceKernelsError as error:
-            log.error("%s", error)
-        for kernel in list(self.kernels.values()):
-            if kernel.record.snapshot and kernel.exit_code is None:
-                await kernel.stop(keep=True)
-            else:
-                await self.stop(kernel)
-        await self.roaming.close()
-        await self.archive.tidied()
+        """Call this after `drain`."""
+        await self.cluster.close()
+        await asyncio.gather(*(kernel.leave() for kernel in self.by_id.values()))
+        await self.cleanup.close()
+        self._recording_ends.cancel()

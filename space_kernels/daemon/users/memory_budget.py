@@ -1,13 +1,19 @@
-"""Whether a VM fits into a budget of memory, and which idle kernel should make way. No I/O."""
+"""Whether a VM fits into a budget of memory, and which idle kernel should make way."""
 
-from collections.abc import Sequence
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from space_kernels.base.units import format_size
-from space_kernels.errors import NotPermitted
+from space_kernels.config.source import ConfigSource
+from space_kernels.daemon.kernel.kernel import Kernel
+from space_kernels.daemon.kernel.lifecycle import Event
+from space_kernels.errors import NotPermitted, Unreachable
 
 K = TypeVar("K")
+_SHARE_OF_RAM = 0.8
 
 
 @dataclass(frozen=True)
@@ -37,3 +43,54 @@ def next_to_suspend(wanted: int, budget: Budget, residents: Sequence[Resident[K]
         )
     idle = [each for each in residents if each.idle_since is not None]
     return min(idle, key=lambda each: each.idle_since or 0).kernel
+
+
+class MemoryBudget:
+    """The host's memory for kernels. A daemon that is stopping gives none out."""
+
+    def __init__(self, config: ConfigSource, kernels: Callable[[], Iterable[Kernel]]) -> None:
+        self._config, self._kernels = config, kernels
+        self._closed = 0
+
+    @contextlib.contextmanager
+    def closed(self) -> Iterator[None]:
+        """For good, unless the block fails."""
+        self._closed += 1
+        try:
+            yield
+        except BaseException:
+            self._closed -= 1
+            raise
+
+    def require_open(self) -> None:
+        if self._closed:
+            raise Unreachable("The daemon is stopping.", "Try again.")
+
+    def limit(self) -> int:
+        ram = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return self._config.current().system.memory or int(ram * _SHARE_OF_RAM)
+
+    async def make_room(self, wanted: int, quota: int | None, own: Iterable[Kernel]) -> None:
+        """Suspends idle kernels until `wanted` fits the host, and with `own` the user's quota."""
+        fix = "Try again when one has finished, or ask your admin to raise system.memory."
+        budgets = [(Budget("this host's memory for kernels", self.limit(), fix), self._kernels)]
+        if quota:
+            fix = "Interrupt or shut down one of your kernels."
+            budgets.insert(0, (Budget("your memory quota", quota, fix), lambda: own))
+        tried: set[Kernel] = set()
+
+        def next_victim() -> Kernel | None:
+            found = []
+            for budget, kernels in budgets:
+                residents = [
+                    Resident(k, k.record.spec.profile.memory, None if k in tried else k.idle_since)
+                    for k in kernels()
+                    if k.resident
+                ]
+                found.append(next_to_suspend(wanted, budget, residents))
+            return next(filter(None, found), None)
+
+        # All budgets are looked at again after each wait, as others come and go meanwhile.
+        while victim := next_victim():
+            tried.add(victim)
+            await victim.save_unasked(Event.IDLE)

@@ -3,9 +3,6 @@
 import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal
-
-import msgspec
 
 from space_kernels.base import values
 from space_kernels.config.settings import Config, Profile
@@ -13,8 +10,8 @@ from space_kernels.config.system import Access, Quota
 from space_kernels.egress.policy import may_add
 from space_kernels.egress.rules import Rule, Site, read_rule
 from space_kernels.errors import BadInput, NotFound, NotPermitted, SpaceKernelsError
+from space_kernels.protocol.calls import Limits
 
-_Rules = Annotated[list[str], msgspec.Meta(max_length=1000)]
 _DEFAULT_KERNELS = 32
 _WORKSPACES = ("none", "ro", "rw")  # from least to most
 
@@ -25,15 +22,6 @@ class Caller:
     uid: int
     pid: int = 0  # 0 when the caller is in a container that the daemon cannot see into
     groups: frozenset[str] = frozenset()
-
-
-class Limits(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """How a caller narrows a profile for one kernel."""
-
-    allow: _Rules | None = None  # in place of all that the profile allows
-    deny: _Rules = []
-    package_index: bool | None = None  # by default, kept unless `allow` is given
-    workspace: Literal["rw", "ro", "none"] | None = None
 
 
 def offered_profiles(config: Config, caller: Caller) -> dict[str, Profile]:

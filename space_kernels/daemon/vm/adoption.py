@@ -5,10 +5,11 @@ the notes need not be durable.
 """
 
 import asyncio
-import contextlib
 import logging
 import os
 import shutil
+import signal
+from collections.abc import Collection
 from pathlib import Path
 
 import msgspec
@@ -18,12 +19,11 @@ from space_kernels.base.paths import Paths, private_folder
 from space_kernels.daemon.network import Networks
 from space_kernels.daemon.storage import formats
 from space_kernels.daemon.storage.formats import Record, RunningVm
-from space_kernels.daemon.vm.sandbox import Sandbox
-from space_kernels.daemon.vm.setting import adopt_vm
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.vmm.base import Shape, Vmm
-from space_kernels.vmm.choice import open_firecracker, open_qemu
-from space_kernels.vmm.process import end_recorded_process
+from space_kernels.netns.namespaces import Namespace
+from space_kernels.snapshots.users import USERS
+from space_kernels.vmm.base import Shape, Vm, Vmm
+from space_kernels.vmm.process import Process, end_recorded_process
 
 log = logging.getLogger(__name__)
 
@@ -35,11 +35,20 @@ class NoteFile:
 
     def write(self, note: RunningVm) -> None:
         if (data := formats.encode(note)) != self._written:
+            self._written = data
             try:
                 files.write_atomically(self._path, data)
-                self._written = data
-            except OSError:  # an outdated note could bring back a rule that was withdrawn
-                self.remove()
+            except OSError:
+                self._overwrite(data)
+
+    def _overwrite(self, data: bytes) -> None:
+        """This needs no free space. A full disk is just when a VM cannot be saved either."""
+        try:
+            with self._path.open("r+b") as file:
+                file.write(data)
+                file.truncate()
+        except OSError:  # an outdated note could bring back a rule that was withdrawn
+            self.remove()
 
     def remove(self) -> None:
         self._written = None
@@ -54,10 +63,19 @@ def read_notes(paths: Paths) -> list[RunningVm]:
             if path.name == note.record.folder and (paths.vms / note.vm).is_dir():
                 notes.append(note)
                 continue
-        except (msgspec.DecodeError, SpaceKernelsError) as error:
+        except (OSError, SpaceKernelsError) as error:
             log.warning("The note %s is of no use: %s", path, error)
         path.unlink()
     return notes
+
+
+def clear_vms(paths: Paths, keep: Collection[str]) -> None:
+    """Remove what an earlier daemon left of its VMs, and of things half made."""
+    images = (paths.pinned, *(paths.data / USERS).glob("*/pinned"))
+    drafts = (draft for folder in (paths.templates, *images) for draft in folder.glob("draft-*"))
+    for folder in (*private_folder(paths.vms).iterdir(), *drafts):
+        if folder.name not in keep:
+            clear(folder)
 
 
 def clear(folder: Path) -> None:
@@ -73,25 +91,28 @@ def record_to_adopt(note: RunningVm, durable: Record | None) -> Record | None:
         return note.record
     if durable.ended or durable.exact:
         return None
-    return msgspec.structs.replace(note.record, snapshot=durable.snapshot, saved=durable.saved)
+    newer = {name: getattr(durable, name) for name in ("snapshot", "saved", "exit_code", "lasting")}
+    return msgspec.structs.replace(note.record, **newer)
 
 
-def open_vmm(note: RunningVm) -> Vmm:
-    if note.record.blueprint.vmm == "qemu":
-        return open_qemu()
-    return open_firecracker(Path(note.program))[0]
-
-
-async def take_over(note: RunningVm, vmm: Vmm, paths: Paths, networks: Networks) -> Sandbox:
-    blueprint = note.record.blueprint
-    shape = Shape(blueprint.profile.vcpus, blueprint.profile.memory, blueprint.network)
-    if not (found := await adopt_vm(paths.vms / note.vm, vmm, shape, networks)):
-        raise SpaceKernelsError("Its VM is gone.", "Restart the kernel.")
-    vm, namespace = found
-    with contextlib.suppress(OSError, EOFError):  # it then fails to answer, and is destroyed
-        if await vm.is_paused():
-            await vm.resume()
-    return await Sandbox.adopted(vm, namespace)
+async def adopt_vm(
+    folder: Path, vmm: Vmm, shape: Shape, networks: Networks
+) -> tuple[Vm, Namespace | None] | None:
+    """The VM that an earlier daemon left in `folder`. None if it is gone, or past all use."""
+    if not (process := Process.adopt(folder)):
+        return None
+    try:
+        process.send_signal(signal.SIGCONT)
+        vm = await vmm.adopt(process, shape)
+    except (OSError, EOFError) as error:
+        log.warning("The VM in %s cannot be adopted: %s", folder, error)
+        await process.kill()
+        return None
+    try:
+        return vm, await networks.adopt(process) if shape.network else None
+    except BaseException:
+        vm.close()
+        raise
 
 
 async def wait_for_exit(pid: int) -> None:

@@ -2,16 +2,16 @@
 
 import os
 import secrets
-import uuid
 from collections.abc import Mapping
 from typing import Any
 
 from space_kernels.config.settings import DEFAULT_PRELOAD, Profile
 from space_kernels.daemon.vm import languages
 from space_kernels.daemon.vm.sandbox import GuestError, Sandbox
-from space_kernels.daemon.workspace.local import FileService, Share
+from space_kernels.daemon.workspace.local import FileService
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.images.library import GuestKernel
+from space_kernels.workspace.host.shares import Share
 
 HOME = "~"
 _BASE_ENVIRONMENT = {"LANG": "C.UTF-8", "SHELL": "/bin/bash", "PIP_ROOT_USER_ACTION": "ignore"}
@@ -36,12 +36,11 @@ def passed_environment(profile: Profile, client: Mapping[str, str]) -> dict[str,
     return {name: client[name] for name in names if name in client}
 
 
-class Startup:
+class KernelSetup:
     def __init__(self, sandbox: Sandbox, kernel: GuestKernel, profile: Profile) -> None:
         self._sandbox, self._kernel, self._profile = sandbox, kernel, profile
-        self._dialect = languages.dialect_of(kernel)
+        self._language = languages.language_of(kernel)
         self._has_launcher = languages.is_ipykernel(kernel)
-        sandbox.key = guest_key(kernel)
 
     async def start(self) -> None:
         """Start the kernel for nobody in particular, if it is one that can be claimed later."""
@@ -49,16 +48,9 @@ class Startup:
             await self._start(HOME, {})
 
     async def _start(self, cwd: str, extra_env: Mapping[str, str]) -> None:
-        sandbox = self._sandbox
-        sandbox.exit, sandbox.has_published, sandbox.keeps_messages = None, False, False
         env = {**_BASE_ENVIRONMENT, **self._kernel.env, **self._profile.env, **extra_env}
         argv = languages.command(self._kernel, cwd)
-        await sandbox.order("start", argv=argv, env=env, key=sandbox.key.decode())
-        sandbox.has_process, sandbox.kernel_info = not sandbox.exit, {}
-        # Output is lost until the agent's subscription arrives.
-        while not (sandbox.has_published and sandbox.kernel_info):
-            reply = await sandbox.ask("kernel_info_request", {}, await_idle=False)
-            sandbox.kernel_info = reply.content
+        await self._sandbox.start_process(argv, env, guest_key(self._kernel))
 
     async def _run(self, code: str, *, may_fail: bool = False, silent: bool = True) -> None:
         content = {
@@ -109,14 +101,13 @@ class Startup:
 
     async def individualise(self) -> None:
         """Make a clone unlike its siblings. Linux goes first, as all else is seeded from it."""
-        sandbox = self._sandbox
-        sandbox.session = str(uuid.uuid4())
+        sandbox, session = self._sandbox, self._sandbox.new_session()
         await sandbox.order("entropy", entropy=os.urandom(64).hex(), set_clock=True)
         if self._has_launcher:
-            order = {"op": "individualise", "session": sandbox.session}
+            order = {"op": "individualise", "session": session}
             await sandbox.order("launcher", order=order)
-        elif self._dialect:
-            await self._run(self._dialect.reseed(secrets.randbits(31)))
+        elif self._language:
+            await self._run(self._language.reseed(secrets.randbits(31)))
 
     async def rehearse(self, cells: int = 1) -> None:
         """Touch the pages that a claim and a first cell need, while nobody is waiting."""
@@ -124,14 +115,14 @@ class Startup:
             return
         sandbox = self._sandbox
         (empty := sandbox.vm.process.folder / "empty").mkdir()
-        sandbox.files = FileService(Share(str(empty), False, (), ()).open(), sandbox.connection)
+        server = Share(str(empty), False, (), ()).open()
+        await sandbox.serve_files(FileService(server, sandbox.connection))
         await self.claim(str(empty), {}, share=str(empty))
         for _ in range(cells):
             await self._run("1 + 1", silent=False)
         await self.claim(HOME, {})
         await sandbox.order("unshare", path=str(empty))
-        await sandbox.files.drain()
-        sandbox.files.close()
+        await sandbox.serve_files(None)
         empty.rmdir()
         await sandbox.order("launcher", order={"op": "forget"})
 
@@ -151,4 +142,6 @@ class Startup:
             await self._sandbox.order("launcher", order=order, **extras)
             return
         await self._sandbox.order("nothing", **extras)
-        await (self._run(self._dialect.claim(cwd, env)) if self._dialect else self._start(cwd, env))
+        await (
+            self._run(self._language.claim(cwd, env)) if self._language else self._start(cwd, env)
+        )

@@ -13,7 +13,7 @@ from space_kernels.images.library import GuestKernel
 
 
 @dataclass(frozen=True)
-class Dialect:
+class Language:
     reseed: Callable[[int], str]
     enter: Callable[[str], str]
     export: Callable[[str, str], str]
@@ -31,13 +31,13 @@ def _bash_text(text: str) -> str:
     return "$'" + "".join(f"\\x{byte:02x}" for byte in text.encode(errors="surrogateescape")) + "'"
 
 
-_DIALECTS = {
-    "r": Dialect(
+_LANGUAGES = {
+    "r": Language(
         reseed=lambda seed: f"set.seed({seed})",
         enter=lambda cwd: f"setwd({_r_text(cwd)})",
         export=lambda name, value: f"Sys.setenv({_r_text(name)} = {_r_text(value)})",
     ),
-    "bash": Dialect(
+    "bash": Language(
         reseed=lambda seed: f"RANDOM={seed}",
         enter=lambda cwd: "cd" if cwd == "~" else f"cd {_bash_text(cwd)}",
         export=lambda name, value: f"export {shlex.quote(name)}={_bash_text(value)}",
@@ -51,12 +51,12 @@ def is_ipykernel(kernel: GuestKernel) -> bool:
     )
 
 
-def dialect_of(kernel: GuestKernel) -> Dialect | None:
-    return None if is_ipykernel(kernel) else _DIALECTS.get(kernel.language.lower())
+def language_of(kernel: GuestKernel) -> Language | None:
+    return None if is_ipykernel(kernel) else _LANGUAGES.get(kernel.language.lower())
 
 
 def can_be_cloned(kernel: GuestKernel) -> bool:
-    return is_ipykernel(kernel) or dialect_of(kernel) is not None
+    return is_ipykernel(kernel) or language_of(kernel) is not None
 
 
 def command(kernel: GuestKernel, cwd: str) -> list[str]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from space_kernels.base import files
+from space_kernels.base.threads import in_own_thread
 from space_kernels.snapshots.layout import Layout
 from space_kernels.snapshots.store import Store
 from space_kernels.vmm.base import MEMORY, STATE
@@ -22,6 +23,9 @@ class Decrypted:
     snapshot: str
     layout: Layout
     vms: list[Process] = field(default_factory=list)  # that have mapped it
+
+    def close_soon(self) -> None:
+        in_own_thread(self.ram.close)  # freeing gigabytes takes a while
 
 
 def decrypt(
@@ -49,7 +53,7 @@ def decrypt(
     return Decrypted(ram, snapshot, layout)
 
 
-class Shelf:
+class MemoryCache:
     def __init__(self) -> None:
         self._kept: tuple[Decrypted, asyncio.TimerHandle] | None = None
 
@@ -66,4 +70,4 @@ class Shelf:
 
     def clear(self) -> None:
         if decrypted := self.take():
-            decrypted.ram.close()
+            decrypted.close_soon()

@@ -3,15 +3,15 @@
 import asyncio
 import itertools
 import json
-import shutil
 import time
+import uuid
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from space_kernels.base.text import last_lines, printable
 from space_kernels.daemon.link.connection import Connection
-from space_kernels.daemon.link.offsets import AdoptedEndpoint, Marks
+from space_kernels.daemon.link.offsets import AdoptedEndpoint, Offsets
+from space_kernels.daemon.vm.setting import remove_vm_folder
 from space_kernels.daemon.workspace.local import Files
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.link.endpoint import HostEndpoint
@@ -24,16 +24,9 @@ from space_kernels.vmm.base import Vm
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 600  # importing a large library under emulation takes minutes
-_ADOPTION_SECONDS = 60
 _OWN_SESSION = "space-kernels"
 _LARGEST_BACKLOG = 16 * 2**20
 _JUPYTER_STREAMS = (Stream.CONTROL, Stream.STDIN, Stream.SHELL, Stream.IOPUB)
-
-
-@dataclass(frozen=True)
-class Exit:
-    code: int
-    output: str
 
 
 class Owner(Protocol):
@@ -50,46 +43,88 @@ class Sandbox:
     def __init__(
         self, vm: Vm, namespace: Namespace | None = None, link: HostEndpoint | None = None
     ) -> None:
+        """For a VM that has just booted, and so has no kernel yet."""
         self.vm, self.namespace = vm, namespace
-        self.owner: Owner | None = None  # with none, the kernel's messages are ours
+        self._owner: Owner | None = None  # with none, the kernel's messages are ours
         self.files: Files | None = None
-        self.session = ""
-        self.key = b""
+        self.session, self._key = "", b""
         self.kernel_info: dict[str, Any] = {}
-        self.has_process = self.has_published = False
-        self.keeps_messages = False  # for an owner that is still to come
-        self.parent: str | None = None  # the snapshot that the VM's changes are counted from
-        self.disk_in_parent = False
+        self.has_process = self._has_published = False
+        self._keeps_messages = False  # for an owner that is still to come
         self._behind_rewound_cell: str | None = None
         self._ahead: int | None = None  # the number of an order that nobody awaits
-        self.exit: Exit | None = None
+        self.exit_code: int | None = None
+        self._last_output = ""
         self.failure: SpaceKernelsError | None = None
-        self._numbers = itertools.count(
-            time.time_ns()
-        )  # above any that a restored guest may answer
+        self._numbers = itertools.count(time.time_ns())  # above any that the guest may still answer
         self._answers: dict[int, dict[str, Any] | None] = {}
         self._replies: dict[str, Message | None] = {}
         self._idle: set[str] = set()
         self._changed = asyncio.Event()
         self._next_turn: asyncio.Handle | None = None
         link = link or HostEndpoint()
-        self._marks = Marks(vm.process.folder, link)
-        self.connection = Connection(link, self._marks, self._on_data, self._broke_protocol)
+        self._offsets = Offsets(vm.process.folder, link)
+        self.connection = Connection(link, self._offsets, self._on_data, self._broke_protocol)
         self.connection.open(vm.dial)
         vm.process.exited.add_done_callback(lambda _: self._vm_exited())
 
     @classmethod
-    async def adopted(cls, vm: Vm, namespace: Namespace | None = None) -> "Sandbox":
-        """Take over a running VM from a daemon that was killed. If that fails, it is destroyed."""
-        sandbox = cls(vm, namespace, AdoptedEndpoint(vm.process.folder))
-        sandbox.has_process = sandbox.has_published = sandbox.keeps_messages = True
-        try:
-            # After any signal, the agent says again whether the kernel has exited.
-            await sandbox.order("signal", number=0, set_clock=True, seconds=_ADOPTION_SECONDS)
-        except SpaceKernelsError:
-            await sandbox.destroy()
-            raise
+    def cloned(
+        cls, vm: Vm, namespace: Namespace | None, key: bytes, kernel_info: dict[str, Any]
+    ) -> "Sandbox":
+        """A template's. It has a kernel unless `kernel_info` is empty."""
+        sandbox = cls(vm, namespace)
+        sandbox._key, sandbox.kernel_info, sandbox.has_process = key, kernel_info, bool(kernel_info)
         return sandbox
+
+    @classmethod
+    def restored(
+        cls, vm: Vm, namespace: Namespace | None, key: bytes, session: str, link: HostEndpoint
+    ) -> "Sandbox":
+        """A user's kernel, whose messages wait for its owner. Call `greet` next."""
+        sandbox = cls(vm, namespace, link)
+        sandbox._key, sandbox.session = key, session
+        sandbox.has_process = sandbox._keeps_messages = True
+        return sandbox
+
+    @classmethod
+    def adopted(cls, vm: Vm, namespace: Namespace | None, key: bytes, session: str) -> "Sandbox":
+        """Like `restored`, for a VM that an earlier daemon left running."""
+        return cls.restored(vm, namespace, key, session, AdoptedEndpoint(vm.process.folder))
+
+    async def greet(self, seconds: float = PATIENCE_SECONDS) -> None:
+        """Sets the clock. After any signal, the agent says again whether the kernel has exited."""
+        await self.order("signal", number=0, set_clock=True, seconds=seconds)
+
+    async def start_process(self, argv: list[str], env: dict[str, str], key: bytes) -> None:
+        self.exit_code, self._key = None, key
+        self._has_published = self._keeps_messages = False
+        await self.order("start", argv=argv, env=env, key=key.decode())
+        self.has_process, self.kernel_info = self.exit_code is None, {}
+        # Output is lost until the agent's subscription arrives.
+        while not (self._has_published and self.kernel_info):
+            reply = await self.ask("kernel_info_request", {}, await_idle=False)
+            self.kernel_info = reply.content
+
+    def new_session(self) -> str:
+        self.session = str(uuid.uuid4())
+        return self.session
+
+    def report_to(self, owner: Owner | None) -> None:
+        """An end that has come already is reported too."""
+        self._owner = owner
+        if owner and self.failure:
+            owner.vm_failed(self.failure)
+        elif owner and self.exit_code is not None:
+            owner.kernel_exited(self.exit_code)
+
+    async def serve_files(self, files: Files | None) -> None:
+        if old := self.files:
+            old.close()
+            await old.drain()
+        self.files = files
+        if files:
+            files.close() if self.failure else files.pump()
 
     def _vm_exited(self) -> None:
         cause = f"The VM stopped (status {self.vm.process.exited.result()})."
@@ -103,23 +138,27 @@ class Sandbox:
             return
         self.failure = SpaceKernelsError(cause, fix, self.vm.process.console_tail())
         self.connection.close()
-        self._marks.close()
+        self._offsets.close()
         if self.files:
             self.files.close()
         self._changed.set()
-        if self.owner:
-            asyncio.get_running_loop().call_soon(self.owner.vm_failed, self.failure)
+        if self._owner:
+            asyncio.get_running_loop().call_soon(self._owner.vm_failed, self.failure)
+
+    def let_go(self) -> None:
+        """Stop talking to the VM, and leave it running."""
+        self._owner = None
+        self._fail("The VM was stopped.", "Start the kernel again.")
 
     async def destroy(self) -> None:
-        self.owner = None
-        self._fail("The VM was stopped.", "Start the kernel again.")
+        self.let_go()
         try:
             await self.vm.process.kill()
         finally:
             self.vm.close()
             if self.namespace:
                 self.namespace.close()
-            shutil.rmtree(self.vm.process.folder, ignore_errors=True)
+            await remove_vm_folder(self.vm.process.folder)
 
     async def until(self, found: Callable[[], T | None], seconds: float = PATIENCE_SECONDS) -> T:
         """Wait for the guest to bring something about. Raises if it fails or takes too long."""
@@ -174,11 +213,11 @@ class Sandbox:
         await self.until(lambda: self._ahead is None or None, seconds)
 
     def _require_kernel(self) -> None:
-        if self.exit:
+        if self.exit_code is not None:
             raise SpaceKernelsError(
-                f"The kernel exited with status {self.exit.code} while it was starting.",
+                f"The kernel exited with status {self.exit_code} while it was starting.",
                 "Check the profile's image and preload, and that it has enough memory.",
-                self.exit.output,
+                self._last_output,
             )
 
     async def ask(self, kind: str, content: dict[str, Any], *, await_idle: bool = True) -> Message:
@@ -214,7 +253,7 @@ class Sandbox:
         return self._ahead is None and self.connection.endpoint.backlog(stream) < _LARGEST_BACKLOG
 
     def send(self, stream: Stream, message: Message) -> None:
-        self.connection.send(stream, signed(self.key, message))
+        self.connection.send(stream, signed(self._key, message))
 
     def _arrivals(self, stream: Stream) -> Iterator[list[bytes]]:
         """As many as fit in a turn, so that a flood cannot starve other kernels."""
@@ -241,14 +280,14 @@ class Sandbox:
             except ValueError:
                 continue
             if stream is Stream.IOPUB:
-                self.has_published = True
+                self._has_published = True
             if message.parent.get("session") == _OWN_SESSION:
                 self._own_message(stream, message)
             elif message.type != "iopub_welcome":  # the relay welcomes each client itself
                 yield message
 
     def mark_received(self) -> None:
-        self._marks.write()
+        self._offsets.write()
 
     def _own_message(self, stream: Stream, message: Message) -> None:
         if message.parent_id == self._behind_rewound_cell:
@@ -264,9 +303,9 @@ class Sandbox:
     def _on_data(self) -> None:
         if self.files:
             self.files.pump()
-        if self.owner:
-            self.owner.messages_arrived()
-        elif self._replies or not self.keeps_messages:
+        if self._owner:
+            self._owner.messages_arrived()
+        elif self._replies or not self._keeps_messages:
             for stream in _JUPYTER_STREAMS:
                 for _ in self._messages(stream):
                     pass
@@ -286,15 +325,15 @@ class Sandbox:
                 self._fail(error.cause, error.fix)
             else:
                 self._ahead = None
-        elif words.get("event") == "exited" and not self.exit:
-            output = last_lines(str(words["output"]).encode(errors="replace"))
-            self.exit = Exit(max(-255, min(255, int(words["code"]))), output)
+        elif words.get("event") == "exited" and self.exit_code is None:
+            self._last_output = last_lines(str(words["output"]).encode(errors="replace"))
+            self.exit_code = max(-255, min(255, int(words["code"])))
             self.has_process, self._behind_rewound_cell = False, None
-            if self.owner:
-                self.owner.kernel_exited(self.exit.code)
-        elif words.get("event") == "out_of_memory" and self.owner:
+            if self._owner:
+                self._owner.kernel_exited(self.exit_code)
+        elif words.get("event") == "out_of_memory" and self._owner:
             self.mark_received()
-            self.owner.out_of_memory()
+            self._owner.out_of_memory()
 
 
 class GuestError(SpaceKernelsError):

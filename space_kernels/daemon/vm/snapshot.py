@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,8 +14,9 @@ from space_kernels.base import files
 from space_kernels.daemon.network import Networks
 from space_kernels.daemon.storage import formats
 from space_kernels.daemon.storage.formats import SnapshotMeta, StreamState
-from space_kernels.daemon.storage.user_storage import Archive
-from space_kernels.daemon.vm.memory_cache import Decrypted, Shelf, decrypt
+from space_kernels.daemon.storage.user_storage import UserStorage
+from space_kernels.daemon.vm.kernel_setup import guest_key
+from space_kernels.daemon.vm.memory_cache import Decrypted, MemoryCache, decrypt
 from space_kernels.daemon.vm.sandbox import Sandbox
 from space_kernels.daemon.vm.setting import new_setting
 from space_kernels.link.endpoint import HostEndpoint
@@ -37,69 +38,76 @@ _DISK_COPY = "disk.copy"
 
 @dataclass(frozen=True)
 class Capture:
-    moment: SnapshotMeta
+    meta: SnapshotMeta
     taken: float
     disk: Path | None  # None: as in the parent
+    exit_code: int | None
 
 
 def _mark_saved(disk: Path) -> None:
     os.utime(disk, (0, 0))  # any later write moves the time, however coarse the clock
 
 
-async def capture(sandbox: Sandbox, moment: SnapshotMeta, *, last: bool) -> Capture:
-    """The VM must be frozen. After the `last` capture it will not run again."""
-    taken, folder = time.time(), sandbox.vm.process.folder
-    await sandbox.vm.capture()
-    disk: Path | None = folder / DISK
-    if sandbox.disk_in_parent and (folder / DISK).stat().st_mtime_ns == 0:
-        disk = None
-    elif not last:
-        disk = folder / _DISK_COPY
-        await asyncio.to_thread(files.copy_sparse, folder / DISK, disk)
-    sandbox.disk_in_parent = False  # until the store has it
-    _mark_saved(folder / DISK)
-    if not last:
-        return Capture(moment, taken, disk)
-    if sandbox.files:
-        await sandbox.files.drain()
-    link = sandbox.connection.endpoint
-    streams = [
-        StreamState(
-            out.acknowledged, bytes(out.backlog), in_.acknowledged, in_.received, bytes(in_.inbox)
-        )
-        for out, in_ in zip(link.senders, link.receivers, strict=True)
-    ]
-    return Capture(msgspec.structs.replace(moment, epoch=link.epoch, streams=streams), taken, disk)
+class Chain:
+    """Takes one VM's snapshots, each on top of the last."""
 
+    def __init__(
+        self, sandbox: Sandbox, restored_from: str | None = None, cloned: bool = False
+    ) -> None:
+        self.sandbox, self._vm, self._cloned = sandbox, sandbox.vm, cloned
+        self.parent = restored_from  # the snapshot that the VM's changes are counted from
+        self._disk_in_parent = restored_from is not None
 
-def save(
-    store: Store, sandbox: Sandbox, captured: Capture, kernel: str, name: str | None
-) -> Summary:
-    vm = sandbox.vm
-    try:
-        is_diff = vm.complete_capture()
-        sources: dict[str, Source] = {
-            STATE: Whole(vm.captured.state.path),
-            MEMORY: (Changes if is_diff else Whole)(vm.captured.memory.path),
-            DISK: Whole(captured.disk) if captured.disk else Unchanged(),
-        }
-        summary = store.save(
-            kernel=kernel,
-            name=name,
-            meta=formats.encode(captured.moment),
-            files=sources,
-            parent=sandbox.parent,
-            created=captured.taken,
-        )
-    except NoSuchSnapshot:  # the parent is gone, as when the config names a new store
-        vm.start_new_chain()
-        sandbox.parent = None
-        raise
-    finally:
-        (vm.process.folder / _DISK_COPY).unlink(missing_ok=True)
-    sandbox.parent, sandbox.disk_in_parent = summary.id, True
-    vm.capture_was_stored()
-    return summary
+    def build_on(self, template: Callable[[], str]) -> None:
+        """`template` gives a snapshot of the memory that a clone began with."""
+        if self._cloned and not self.parent and self._vm.writes_diffs:
+            self.parent = template()
+
+    async def capture(self, meta: SnapshotMeta, *, last: bool) -> Capture:
+        """The VM must be frozen. After the `last` capture it will not run again."""
+        taken, folder = time.time(), self._vm.process.folder
+        await self._vm.capture()
+        disk: Path | None = folder / DISK
+        if self._disk_in_parent and (folder / DISK).stat().st_mtime_ns == 0:
+            disk = None
+        elif not last:
+            disk = folder / _DISK_COPY
+            await asyncio.to_thread(files.copy_sparse, folder / DISK, disk)
+        self._disk_in_parent = False  # until the store has it
+        _mark_saved(folder / DISK)
+        if last:
+            if self.sandbox.files:
+                await self.sandbox.files.drain()
+            link = self.sandbox.connection.endpoint
+            meta = msgspec.structs.replace(meta, epoch=link.epoch, streams=_streams(link))
+        return Capture(meta, taken, disk, self.sandbox.exit_code)
+
+    def save(self, store: Store, captured: Capture, kernel: str, name: str | None) -> Summary:
+        vm = self._vm
+        try:
+            is_diff = vm.complete_capture()
+            sources: dict[str, Source] = {
+                STATE: Whole(vm.captured.state.path),
+                MEMORY: (Changes if is_diff else Whole)(vm.captured.memory.path),
+                DISK: Whole(captured.disk) if captured.disk else Unchanged(),
+            }
+            summary = store.save(
+                kernel=kernel,
+                name=name,
+                meta=formats.encode(captured.meta),
+                files=sources,
+                parent=self.parent,
+                created=captured.taken,
+            )
+        except NoSuchSnapshot:  # the parent is gone, as when the config names a new store
+            vm.start_new_chain()
+            self.parent = None
+            raise
+        finally:
+            (vm.process.folder / _DISK_COPY).unlink(missing_ok=True)
+        self.parent, self._disk_in_parent = summary.id, True
+        vm.capture_was_stored()
+        return summary
 
 
 def copy_snapshot(store: Store, snapshot: str, kernel: str, name: str | None) -> Summary:
@@ -110,10 +118,19 @@ def copy_snapshot(store: Store, snapshot: str, kernel: str, name: str | None) ->
     )
 
 
-def _endpoint(moment: SnapshotMeta) -> HostEndpoint:
+def _streams(link: HostEndpoint) -> list[StreamState]:
+    return [
+        StreamState(
+            out.acknowledged, bytes(out.backlog), in_.acknowledged, in_.received, bytes(in_.inbox)
+        )
+        for out, in_ in zip(link.senders, link.receivers, strict=True)
+    ]
+
+
+def _endpoint(meta: SnapshotMeta) -> HostEndpoint:
     link = HostEndpoint()
-    link.epoch = moment.epoch
-    for state, out, in_ in zip(moment.streams, link.senders, link.receivers, strict=True):
+    link.epoch = meta.epoch
+    for state, out, in_ in zip(meta.streams, link.senders, link.receivers, strict=True):
         out.acknowledged = out.sent = state.acknowledged
         out.backlog += state.backlog
         in_.acknowledged, in_.received = state.granted, state.received
@@ -124,53 +141,51 @@ def _endpoint(moment: SnapshotMeta) -> HostEndpoint:
 class Unpacked:
     """A snapshot's memory and devices, decrypted into RAM. Its VMs share the pages."""
 
-    def __init__(self, archive: Archive, snapshot: str, earlier: Decrypted | None) -> None:
-        self._archive, self._store, self.snapshot = archive, archive.store(), snapshot
-        self.moment = formats.decode(self._store.meta(snapshot), SnapshotMeta)
-        profile = self.moment.blueprint.profile
-        config = archive.config()
-        self.vmm = archive.pins.vmm_for(self.moment.blueprint, config)
-        self._jails = jails_for(config, archive.paths, self.vmm)
-        self._pins = archive.pins.folder(self.moment.blueprint)
+    def __init__(self, storage: UserStorage, snapshot: str, earlier: Decrypted | None) -> None:
+        self._storage, self._store, self.snapshot = storage, storage.store(), snapshot
+        self.meta = formats.decode(self._store.meta(snapshot), SnapshotMeta)
+        profile = self.meta.spec.profile
+        config = storage.config()
+        self.vmm = storage.images.vmm_for(self.meta.spec, config)
+        self._jails = jails_for(config, storage.paths, self.vmm)
+        self._images = storage.images.folder(self.meta.spec)
         host.require_memory(profile.memory, host.available_memory(), profile.name)
         jailed = self._jails and self._jails.jailer
-        mount_point = archive.paths.state / "ram" if jailed else None
+        mount_point = storage.paths.state / "ram" if jailed else None
         self.decrypted = decrypt(self._store, snapshot, mount_point, earlier)
 
-    async def start(self, networks: Networks, *, exact: bool) -> Sandbox:
+    async def start(self, networks: Networks, session: str, *, exact: bool) -> Sandbox:
         """With `exact`, the link carries on from the snapshot. Otherwise it starts a new epoch."""
-        blueprint = self.moment.blueprint
-        shape = base.Shape(blueprint.profile.vcpus, blueprint.profile.memory, blueprint.network)
-        vms, ram = self._archive.paths.vms, self.decrypted.ram
-        async with new_setting(vms, shape, networks, self._jails, ram=ram) as setting:
+        spec = self.meta.spec
+        vms, ram = self._storage.paths.vms, self.decrypted.ram
+        async with new_setting(vms, spec.shape, networks, self._jails, ram=ram) as setting:
             folder = setting.folder
             for name in base.READ_ONLY_DISKS:
-                (folder / name).symlink_to(self._pins / name)
+                (folder / name).symlink_to(self._images / name)
             ram.link_into(folder)
             await asyncio.to_thread(self._store.restore, self.snapshot, DISK, folder / DISK)
             _mark_saved(folder / DISK)
-            link = _endpoint(self.moment) if exact and self.moment.epoch else None
-            sandbox = Sandbox(await self.vmm.restore(setting), setting.namespace, link)
-        self.decrypted.vms.append(sandbox.vm.process)
-        sandbox.parent, sandbox.disk_in_parent = self.snapshot, True
-        return sandbox
+            link = _endpoint(self.meta) if exact and self.meta.epoch else HostEndpoint()
+            vm = await self.vmm.restore(setting)
+        self.decrypted.vms.append(vm.process)
+        return Sandbox.restored(vm, setting.namespace, guest_key(spec.kernel), session, link)
 
 
 @contextlib.asynccontextmanager
 async def unpacked(
-    archive: Archive, snapshot: str, shelf: Shelf | None = None
+    storage: UserStorage, snapshot: str, cache: MemoryCache | None = None
 ) -> AsyncIterator[Unpacked]:
-    earlier = shelf.take() if shelf else None
+    earlier = cache.take() if cache else None
     try:
-        source = await asyncio.to_thread(Unpacked, archive, snapshot, earlier)
+        source = await asyncio.to_thread(Unpacked, storage, snapshot, earlier)
     except Exception:
         if earlier:
-            earlier.ram.close()
+            earlier.close_soon()
         raise
     try:
         yield source
     finally:
-        if shelf:
-            shelf.put(source.decrypted)
+        if cache:
+            cache.put(source.decrypted)
         else:
-            source.decrypted.ram.close()
+            source.decrypted.close_soon()

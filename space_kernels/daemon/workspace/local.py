@@ -1,33 +1,28 @@
 """Gives a kernel its workspace, and serves the guest's calls on it."""
 
 import asyncio
-from collections.abc import Coroutine, Mapping, Sequence
+import functools
+import time
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
+from space_kernels.base import threads
 from space_kernels.config.settings import Profile
 from space_kernels.daemon.link.connection import Connection
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.link.streams import Stream
+from space_kernels.protocol.calls import Launch
+from space_kernels.workspace.calls import HEADER, repeated
 from space_kernels.workspace.host.server import WorkspaceServer
-from space_kernels.workspace.host.shares import Location, locate
-from space_kernels.workspace.host.shares import Share as Share
+from space_kernels.workspace.host.shares import Location, Share, locate
 
+T = TypeVar("T")
+PATIENCE_SECONDS = 30.0
 _CALLS_AT_ONCE = 4
 _LOOK_AGAIN_SECONDS = 5
 _LARGEST_BACKLOG = 8 * 2**20
-
-
-@dataclass(frozen=True)
-class Launch:
-    """What a client supplies with each start and restart."""
-
-    cwd: str
-    env: Mapping[str, str]
-    private: list[str]
-    environments: list[str]
-    porter: str = ""
+_threads = threads.without_queue("folder")  # apart from those that the daemon awaits at its end
 
 
 def no_answer() -> SpaceKernelsError:
@@ -40,6 +35,11 @@ def no_answer() -> SpaceKernelsError:
 def share_of(profile: Profile, location: Location, porter: str = "") -> Share:
     writable = profile.workspace == "rw"
     return Share(location.root, writable, profile.workspace_show, location.conceal, porter=porter)
+
+
+def again(call: list[bytes]) -> list[bytes]:
+    """The call, marked as one that may have taken effect."""
+    return repeated(call) if call and len(call[0]) == HEADER.size else call
 
 
 def take_calls(connection: Connection) -> list[list[bytes]]:
@@ -72,31 +72,39 @@ class Files(Protocol):
 class FileService:
     """Answers in order, on a thread of its own, so that a slow disk stalls only this kernel."""
 
-    waiting = False
-
     def __init__(self, server: WorkspaceServer, connection: Connection) -> None:
         self._server, self._connection = server, connection
         self._thread = ThreadPoolExecutor(1)
         self._job: asyncio.Future[list[list[bytes]]] | None = None
-        self._closed = False
+        self._calls: list[list[bytes]] = []
+        self._began, self._closed = 0.0, False
+
+    @property
+    def waiting(self) -> bool:
+        return bool(self._job) and time.monotonic() - self._began > PATIENCE_SECONDS
 
     def pump(self) -> None:
         if self._job or self._closed:
             return
         if calls := take_calls(self._connection):
+            self._calls, self._began = calls, time.monotonic()
             work = self._thread.submit(lambda: [self._server.handle(call) for call in calls])
             self._job = asyncio.wrap_future(work)
             self._job.add_done_callback(self._answer)
 
     def _answer(self, job: asyncio.Future[list[list[bytes]]]) -> None:
-        self._job = None
-        for reply in job.result():
-            self._connection.send(Stream.FILES, reply)
-        self.pump()
+        if job is self._job:
+            self._job = None
+            for reply in job.result():
+                self._connection.send(Stream.FILES, reply)
+            self.pump()
 
     async def drain(self) -> None:
-        while self._job:
-            await asyncio.wait([self._job])
+        while self._job and not self.waiting:
+            await asyncio.wait([self._job], timeout=_LOOK_AGAIN_SECONDS)
+        if self._job:  # a folder that hangs must not keep the kernel from being saved
+            self._job = None
+            self._connection.put_back_calls(map(again, self._calls))
 
     def close(self) -> None:
         if not self._closed:
@@ -120,7 +128,7 @@ async def unless_abandoned(work: Coroutine[Any, Any, None], files: Files | None)
 class Workspaces(Protocol):
     """All that the daemon does with a user's folders."""
 
-    async def plan(self, profile: Profile, launch: Launch, private: Sequence[str]) -> Share | None:
+    async def plan(self, profile: Profile, launch: Launch, private: Sequence[str]) -> Share:
         """`private` lists the daemon's own paths, which must stay hidden too."""
 
     async def cwd(self, share: Share, wanted: str) -> str: ...
@@ -128,17 +136,30 @@ class Workspaces(Protocol):
     async def serve(self, share: Share, connection: Connection) -> Files: ...
 
 
+async def _in_folder(folder: str, work: Callable[[], T]) -> T:
+    """A user's folder may be on a disk that hangs."""
+    try:
+        job = asyncio.get_running_loop().run_in_executor(_threads, work)
+        return await asyncio.wait_for(job, PATIENCE_SECONDS)
+    except TimeoutError:
+        raise SpaceKernelsError(
+            f"The folder {folder} did not answer within {PATIENCE_SECONDS:g} s.",
+            "Check its disk or its file server.",
+        ) from None
+
+
 class LocalWorkspaces:
     """For a daemon that has its user's rights, and sees the same files."""
 
-    async def plan(self, profile: Profile, launch: Launch, private: Sequence[str]) -> Share | None:
-        if profile.workspace == "none":
-            return None
+    async def plan(self, profile: Profile, launch: Launch, private: Sequence[str]) -> Share:
         hidden, project = [*launch.private, *private], profile.workspace_root == "project"
-        return share_of(profile, locate(launch.cwd, hidden, launch.environments, project=project))
+        find = functools.partial(locate, launch.cwd, hidden, launch.environments, project=project)
+        return share_of(profile, await _in_folder(launch.cwd, find))
 
     async def cwd(self, share: Share, wanted: str) -> str:
-        return share.cwd(wanted)
+        if wanted == share.root == share.on_host:
+            return wanted
+        return await _in_folder(wanted, lambda: share.cwd(wanted))
 
     async def serve(self, share: Share, connection: Connection) -> Files:
-        return FileService(share.open(), connection)
+        return FileService(await _in_folder(share.on_host, share.open), connection)

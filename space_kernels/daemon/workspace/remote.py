@@ -1,6 +1,6 @@
-"""One user's workspaces on a system daemon, all reached through that user's porters.
+"""One user's workspaces on a system daemon, all reached through that user's file servers.
 
-A porter is the user's own process, so nothing from it is trusted, and nothing here opens a path.
+Each is the user's own process, so nothing from it is trusted, and nothing here opens a path.
 """
 
 import asyncio
@@ -16,18 +16,19 @@ from typing import TypeVar
 from space_kernels.base.text import printable
 from space_kernels.config.settings import Profile
 from space_kernels.daemon.link.connection import Connection
-from space_kernels.daemon.workspace.local import Files, Launch, no_answer, share_of, take_calls
+from space_kernels.daemon.workspace.local import Files, again, no_answer, share_of, take_calls
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.link.streams import LinkError, Stream
 from space_kernels.protocol import fileserver
+from space_kernels.protocol.calls import Launch
 from space_kernels.protocol.fileserver import Answer, Cwd, Locate, Request, Serve, place_of
 from space_kernels.workspace import calls
 from space_kernels.workspace.host.shares import Location, Share, check_mountable
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 30.0
-BRIEF_SECONDS = 5.0  # all that a suspend or a resume waits for a porter
-MOST_PORTERS = 32
+BRIEF_SECONDS = 5.0  # all that a suspend or a resume waits for a server
+MOST_SERVERS = 32
 _PAUSE_SECONDS = 0.5
 _LARGEST_ANSWER = 2**18
 _LONGEST_MESSAGE = 2000
@@ -78,66 +79,66 @@ def _lies_within(path: str, folder: str) -> bool:
     return plain and PurePath(folder).is_absolute() and PurePath(path).is_relative_to(folder)
 
 
-class Porters:
+class RemoteWorkspaces:
     def __init__(self) -> None:
         self._names: dict[socket.socket, str] = {}  # oldest first
         self._ready: set[socket.socket] = set()
         self._changed = asyncio.Event()
 
     def add(self, name: str, connection: socket.socket) -> None:
-        """Takes over the connection on which a porter called."""
-        if len(self._names) >= MOST_PORTERS:
+        """Takes over the connection on which a server called."""
+        if len(self._names) >= MOST_SERVERS:
             self._drop(next(iter(self._names)))
         connection.setblocking(False)
         self._names[connection] = name
         asyncio.get_running_loop().add_reader(connection, self._hear, connection)
 
-    def _hear(self, porter: socket.socket) -> None:
-        """A porter says one byte, when it is ready for channels."""
+    def _hear(self, server: socket.socket) -> None:
+        """A server says one byte, when it is ready for channels."""
         with contextlib.suppress(OSError):
-            if len(porter.recv(2)) == 1 and porter not in self._ready:
-                self._ready.add(porter)
+            if len(server.recv(2)) == 1 and server not in self._ready:
+                self._ready.add(server)
                 self._changed.set()
                 return
-        self._drop(porter)
+        self._drop(server)
 
-    def _drop(self, porter: socket.socket) -> None:
-        asyncio.get_running_loop().remove_reader(porter)
-        del self._names[porter]
-        self._ready.discard(porter)
-        porter.close()
+    def _drop(self, server: socket.socket) -> None:
+        asyncio.get_running_loop().remove_reader(server)
+        del self._names[server]
+        self._ready.discard(server)
+        server.close()
         self._changed.set()
 
     def close(self) -> None:
-        for porter in list(self._names):
-            self._drop(porter)
+        for server in list(self._names):
+            self._drop(server)
 
     def _choose(self, wanted: str) -> socket.socket | None:
-        """That very porter, or else the newest in its place: the user has logged in again."""
+        """That very server, or else the newest in its place: the user has logged in again."""
         near = [
-            porter
-            for porter, name in reversed(self._names.items())
+            server
+            for server, name in reversed(self._names.items())
             if place_of(name) == place_of(wanted)
         ]
-        best = max(near, key=lambda porter: self._names[porter] == wanted, default=None)
+        best = max(near, key=lambda server: self._names[server] == wanted, default=None)
         return best if best in self._ready else None
 
     def present(self, name: str) -> bool:
         return self._choose(name) is not None
 
     async def _open(self, name: str, *, exactly: bool = False) -> Channel:
-        """Waits for as long as there is no porter."""
+        """Waits for as long as there is no server."""
         while True:
-            while not (porter := self._choose(name)) or (exactly and self._names[porter] != name):
+            while not (server := self._choose(name)) or (exactly and self._names[server] != name):
                 self._changed.clear()
                 await self._changed.wait()
             ours, theirs = socket.socketpair()
             with theirs:
                 try:
-                    socket.send_fds(porter, [b"."], [theirs.fileno()])
+                    socket.send_fds(server, [b"."], [theirs.fileno()])
                 except OSError:  # it has gone, or has left hundreds unread
                     ours.close()
-                    self._drop(porter)
+                    self._drop(server)
                     continue
             return Channel(*await asyncio.open_unix_connection(sock=ours, limit=2**20))
 
@@ -149,9 +150,7 @@ class Porters:
         except _BROKEN:
             raise no_answer() from None
 
-    async def plan(self, profile: Profile, launch: Launch, private: Sequence[str]) -> Share | None:
-        if profile.workspace == "none":
-            return None
+    async def plan(self, profile: Profile, launch: Launch, private: Sequence[str]) -> Share:
         project = profile.workspace_root == "project"
         request = Locate(launch.cwd, [*launch.private, *private], launch.environments, project)
         location = await self._ask(launch.porter, request, Location, exactly=True)
@@ -178,26 +177,26 @@ class Porters:
         return channel
 
     async def serve(self, share: Share, connection: Connection) -> Files:
-        """Raises if a porter refuses the folder. With no porter, the guest's calls wait for one."""
+        """Raises if a server refuses the folder. With no server, the guest's calls wait for one."""
         channel = None
         if self.present(share.porter):
             with contextlib.suppress(*_BROKEN):
                 async with asyncio.timeout(BRIEF_SECONDS):
                     channel = await self.open_folder(share)
-        return PorterFiles(self, share, connection, channel)
+        return RemoteFiles(self, share, connection, channel)
 
 
-def _again(call: list[bytes]) -> list[bytes]:
-    return calls.repeated(call) if call and len(call[0]) == calls.HEADER.size else call
-
-
-class PorterFiles:
-    """Keeps each call until its reply has come, so that the next porter can be asked instead."""
+class RemoteFiles:
+    """Keeps each call until its reply has come, so that the next server can be asked instead."""
 
     def __init__(
-        self, porters: Porters, share: Share, connection: Connection, channel: Channel | None
+        self,
+        servers: RemoteWorkspaces,
+        share: Share,
+        connection: Connection,
+        channel: Channel | None,
     ) -> None:
-        self._porters, self._share, self._connection = porters, share, connection
+        self._servers, self._share, self._connection = servers, share, connection
         self._channel = channel
         self._unanswered: deque[list[bytes]] = deque()
         self._job: asyncio.Task[None] | None = None
@@ -206,7 +205,7 @@ class PorterFiles:
 
     @property
     def waiting(self) -> bool:
-        absent = not self._channel and not self._porters.present(self._share.porter)
+        absent = not self._channel and not self._servers.present(self._share.porter)
         silent = time.monotonic() - self._heard > PATIENCE_SECONDS
         return bool(self._unanswered) and (absent or silent)
 
@@ -240,17 +239,17 @@ class PorterFiles:
     async def _connected(self) -> Channel:
         if not self._channel or self._channel.ended:
             self._hang_up()
-            self._channel = await self._porters.open_folder(self._share)
+            self._channel = await self._servers.open_folder(self._share)
         return self._channel
 
     async def _carry(self, channel: Channel) -> None:
         for call in self._unanswered:
             channel.send(call)
-        self._unanswered = deque(map(_again, self._unanswered))  # they may take effect from now on
+        self._unanswered = deque(map(again, self._unanswered))  # they may take effect from now on
         while self._unanswered:
             self._reply(await channel.receive())
         if channel.has_unsent:  # which would pile up in our memory
-            raise ValueError("the porter answers calls that it has not read")
+            raise ValueError("the server answers calls that it has not read")
 
     def _reply(self, reply: list[bytes]) -> None:
         self._unanswered.popleft()

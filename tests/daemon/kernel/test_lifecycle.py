@@ -1,36 +1,66 @@
+import ast
+
 import pytest
 
 from space_kernels import SpaceKernelsError
-from space_kernels.daemon.kernel.lifecycle import TRANSITIONS, Event, State, Step, plan
+from space_kernels.daemon.kernel.lifecycle import TRANSITIONS, Event, Facts, State, Step, plan
 from space_kernels.daemon.storage.kept_images import check_compatible
 from space_kernels.daemon.storage.user_storage import resolve_snapshot
 from space_kernels.snapshots.store import Summary
+from tests.support.cache import REPOSITORY
+
+SETTLED = [State.RUNNING, State.PAUSED, State.SUSPENDED]
 
 
-@pytest.mark.parametrize("state", State)
+def after(state, event, **facts):
+    transition = plan(state, event, Facts(has_vm=state is not State.SUSPENDED, **facts))
+    return transition.state if transition else state
+
+
+@pytest.mark.parametrize("state", SETTLED)
 def test_a_busy_kernel_never_suspends_on_its_own(state):
-    assert plan(state, Event.IDLE, busy=True) == ((), state)
-    assert plan(state, Event.IDLE, busy=False)[1] is State.SUSPENDED
+    assert plan(state, Event.IDLE, Facts(busy=True)) is None
+    assert after(state, Event.IDLE) is State.SUSPENDED
 
 
-@pytest.mark.parametrize("state", State)
-def test_a_left_kernel_suspends_unless_its_cell_can_go_on(state):
-    assert plan(state, Event.LEFT, busy=False)[1] is State.SUSPENDED
-    assert plan(state, Event.LEFT, busy=True, needs_its_client=True)[1] is State.SUSPENDED
+@pytest.mark.parametrize("state", SETTLED)
+def test_a_left_kernel_suspends_unless_its_cell_can_go_on_or_a_client_has_come(state):
+    assert after(state, Event.LEFT) is State.SUSPENDED
+    assert after(state, Event.LEFT, attached=True) is state
+    assert after(state, Event.LEFT, busy=True, needs_its_client=True) is State.SUSPENDED
     expected = State.RUNNING if state is State.RUNNING else State.SUSPENDED
-    assert plan(state, Event.LEFT, busy=True)[1] is expected
+    assert after(state, Event.LEFT, busy=True) is expected
 
 
-@pytest.mark.parametrize("state", State)
+@pytest.mark.parametrize("state", SETTLED)
 def test_every_state_can_be_suspended_resumed_and_checkpointed(state):
-    assert plan(state, Event.SUSPEND, busy=True)[1] is State.SUSPENDED
-    assert plan(state, Event.RESUME, busy=True)[1] is State.RUNNING
-    steps, after = plan(state, Event.CHECKPOINT, busy=True)
-    assert (Step.STORE in steps, after) == (True, state)
+    assert after(state, Event.SUSPEND, busy=True) is State.SUSPENDED
+    assert after(state, Event.RESUME, busy=True) is State.RUNNING
+    then, steps = plan(state, Event.CHECKPOINT, Facts(busy=True))
+    assert (Step.STORE in steps, then) == (True, state)
+
+
+def test_every_state_can_be_stopped_and_nothing_follows():
+    assert {after(state, Event.STOP) for state in State} == {State.STOPPED}
+    assert {after(State.STOPPED, event) for event in Event} == {State.STOPPED}
+
+
+def test_only_one_method_assigns_a_kernels_state():
+    assigning = {
+        (path.name, function.name)
+        for path in (REPOSITORY / "space_kernels/daemon").rglob("*.py")
+        for function in ast.walk(ast.parse(path.read_text()))
+        if isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef)
+        for node in ast.walk(function)
+        if isinstance(node, ast.Attribute) and node.attr == "state"
+        if isinstance(node.ctx, ast.Store)
+    }
+
+    assert assigning == {("kernel.py", "__init__"), ("kernel.py", "_advance")}
 
 
 def test_a_vm_is_discarded_only_after_it_is_stored():
-    discarding = [steps for steps, _ in TRANSITIONS.values() if Step.DISCARD in steps]
+    discarding = [steps for _, steps in TRANSITIONS.values() if Step.DISCARD in steps]
 
     assert {steps[-3:] for steps in discarding} == {(Step.CAPTURE, Step.STORE, Step.DISCARD)}
 

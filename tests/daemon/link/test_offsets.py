@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from space_kernels.daemon.link.offsets import AdoptedEndpoint, Marks
+from space_kernels.daemon.link.offsets import AdoptedEndpoint, Offsets
 from space_kernels.link.endpoint import GuestEndpoint, HostEndpoint
 from space_kernels.link.streams import WINDOW, Stream
 from space_kernels.workspace import calls
@@ -17,7 +17,7 @@ class Pair:
         self.connect(HostEndpoint())
 
     def connect(self, host):
-        self.host, self.marks = host, Marks(self.folder, host)
+        self.host, self.marks = host, Offsets(self.folder, host)
         host.greet(again=True)
         self.exchange()
         assert host.connected

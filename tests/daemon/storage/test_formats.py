@@ -10,26 +10,26 @@ from space_kernels import SpaceKernelsError
 from space_kernels.base.paths import Paths
 from space_kernels.client.daemon import Client
 from space_kernels.daemon.storage import formats
-from space_kernels.daemon.storage.kernel_table import Records
+from space_kernels.daemon.storage.kernel_table import KernelTable
 from space_kernels.images.library import read_manifest
 
 FORMAT_1 = Path(__file__).with_name("format-1")
 
 
 def test_the_records_of_format_1_open(tmp_path):
-    records = Records(Path(shutil.copy(FORMAT_1 / "records.sqlite", tmp_path)))
+    records = KernelTable(Path(shutil.copy(FORMAT_1 / "records.sqlite", tmp_path)))
 
-    (record,) = records.all()
+    (record,), damaged = records.read()
 
     assert (record.id, record.key, record.snapshot, record.exact) == ("k", "key", "aa11", True)
-    assert record.blueprint.profile.allow == ("a.test",)
-    assert records.templates() == {"0123abcd"}
+    assert record.spec.profile.allow == ("a.test",)
+    assert (records.templates(), damaged) == ({"0123abcd"}, {})
 
 
 def test_a_snapshots_record_of_format_1_opens():
     moment = formats.decode((FORMAT_1 / "moment").read_bytes(), formats.SnapshotMeta)
 
-    assert (moment.blueprint.profile.memory, moment.blueprint.share.show) == (2**30, (".git",))
+    assert (moment.spec.profile.memory, moment.spec.share.show) == (2**30, (".git",))
     assert moment.streams == [formats.StreamState(1, b"out", 2, 3, b"in")]
 
 
@@ -54,7 +54,7 @@ def test_a_later_format_is_refused_with_the_fix():
 
 
 def test_only_a_kernel_that_has_not_ended_is_worth_starting_a_daemon_for(tmp_path):
-    client, records = Client(Paths.under(tmp_path)), Records(tmp_path / "state/records.sqlite")
+    client, records = Client(Paths.under(tmp_path)), KernelTable(tmp_path / "state/records.sqlite")
     (tmp_path / "state").mkdir()
     record = formats.decode((FORMAT_1 / "note").read_bytes(), formats.RunningVm).record
     answers = [client.may_have_kernels()]

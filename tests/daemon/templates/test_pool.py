@@ -18,7 +18,7 @@ def made(monkeypatch):
     made = []
 
     async def clone(template, *, rehearse):
-        made.append(mock.Mock(failure=None, exit=None))
+        made.append(mock.Mock(failure=None, exit_code=None))
         return made[-1]
 
     monkeypatch.setattr(pools, "time", SimpleNamespace(monotonic=lambda: HOUR * len(made)))

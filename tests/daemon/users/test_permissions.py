@@ -9,9 +9,10 @@ from space_kernels.config.settings import parse_config
 from space_kernels.config.system import Quota
 from space_kernels.daemon.users import permissions
 from space_kernels.daemon.users.memory_budget import Budget, Resident, next_to_suspend
-from space_kernels.daemon.users.permissions import Caller, Limits
+from space_kernels.daemon.users.permissions import Caller
 from space_kernels.egress.rules import Site
 from space_kernels.errors import NotPermitted, SpaceKernelsError
+from space_kernels.protocol.calls import Limits
 
 SITE = Site(fixed=(), is_own=lambda address: False)
 CONFIG = parse_config(

@@ -47,7 +47,7 @@ def test_a_broken_frame_fails_the_vm_as_soon_as_its_header_is_in(fault):
 
 def test_a_guest_that_ignores_the_window_is_failed_within_it():
     async def script(vm):
-        vm.sandbox.keeps_messages = True
+        vm.sandbox._keeps_messages = True
         with contextlib.suppress(ConnectionError):
             for offset in range(0, 2 * WINDOW, 2**17):
                 await vm.write(frame(vm, Stream.IOPUB, bytes(2**17), offset=offset))
@@ -75,7 +75,8 @@ def test_large_messages_are_taken_one_at_a_time(monkeypatch):
                 await vm.flush()
                 await vm.listen()
 
-        vm.messages_arrived, vm.sandbox.owner = messages_arrived, vm
+        vm.messages_arrived = messages_arrived
+        vm.sandbox.report_to(vm)
         for stream in streams:
             vm.link.send(stream, [*compose("data", {}, "").to_wire(), bytes(size)])
         sending = asyncio.create_task(send())
@@ -114,7 +115,7 @@ def test_a_guest_whose_frames_are_costly_to_read_is_rested_and_then_heard(monkey
         vm.link.send(Stream.AGENT, [b'{"event": "exited", "code": 3, "output": ""}'])
         await vm.flush()
 
-        assert (await vm.sandbox.until(lambda: vm.sandbox.exit)).code == 3
+        assert await vm.sandbox.until(lambda: vm.sandbox.exit_code) == 3
         assert vm.sandbox.connection._rest
 
     play(script)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from space_kernels.daemon.api.handlers import Call
+from space_kernels.daemon.api.handlers import Handlers
 from space_kernels.errors import BadInput, NotFound, NotPermitted
 from space_kernels.provisioner import launch_request
 from tests.support.system import SHAPE, as_uid
@@ -13,8 +13,8 @@ from tests.support.system import SHAPE, as_uid
 EXAMPLES = {"snapshot": "any", "rule": "a.test", "allow": False, "port": 80}
 EXAMPLES |= {"number": 9, "leaving": False}
 CALLS = {
-    name.removeprefix("_call_"): inspect.signature(call).parameters
-    for name, call in inspect.getmembers(Call)
+    name.removeprefix("_call_"): call.__annotations__["call"].__struct_fields__
+    for name, call in inspect.getmembers(Handlers)
     if name.startswith("_call_")
 }
 
