@@ -3,7 +3,7 @@
 import { URLExt } from "@jupyterlab/coreutils";
 import { ServerConnection } from "@jupyterlab/services";
 
-export type State = "running" | "paused" | "suspended";
+export type State = "running" | "paused" | "suspended" | "exited";
 
 export interface Description {
   profile: string;

@@ -33,7 +33,9 @@ export function addKernelCommands(
     function target(widgetId: unknown = shell.currentWidget?.id) {
       const notebook = notebooks.find((each) => each.id === widgetId) ?? null;
       const kernel = kernels.of(notebook);
-      const applies = kernel?.isReady && kernel.description.value?.state !== pointlessWhen;
+      const state = kernel?.description.value?.state;
+      // An exited kernel can only be restarted, or rolled back in the panel.
+      const applies = kernel?.isReady && state !== pointlessWhen && state !== "exited";
       return notebook && kernel && applies ? { kernel, notebook } : null;
     }
     commands.addCommand(id, {

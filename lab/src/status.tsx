@@ -2,7 +2,12 @@ import * as React from "react";
 
 import { SpaceKernel } from "./kernel";
 
-const STATES = { running: "Running", paused: "Paused", suspended: "Suspended" };
+const STATES = {
+  running: "Running",
+  paused: "Paused",
+  suspended: "Suspended",
+  exited: "Exited",
+};
 
 export const EMULATED = "QEMU emulates this VM. It is slow, and is not a security boundary.";
 

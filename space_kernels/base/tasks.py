@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import logging
 import random
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from space_kernels.errors import SpaceKernelsError
 
 _FIRST_PAUSE = 0.5
+PATIENCE_SECONDS = 15.0  # of those who wait for one run of a job
 _running: set[asyncio.Task[None]] = set()  # the event loop keeps only weak references
 log = logging.getLogger(__name__)
 
@@ -40,11 +42,12 @@ class Job:
     """Work that runs when asked, once for any number of requests, and again until it succeeds."""
 
     def __init__(
-        self, what: str, work: Callable[[], Awaitable[None]], longest_pause: float = 15.0
+        self, what: str, work: Callable[[], Awaitable[None]], longest_pause: float | None = 15.0
     ) -> None:
+        """With no `longest_pause`, a run that fails is tried again only when next asked for."""
         self._what, self._work, self.longest_pause = what, work, longest_pause
         self._task: asyncio.Task[None] | None = None
-        self._due = False
+        self._due, self._began = False, 0.0
         self._hurry = asyncio.Event()
         self.error: SpaceKernelsError | None = None  # of the last try
 
@@ -56,7 +59,7 @@ class Job:
     async def _run(self) -> None:
         pause = _FIRST_PAUSE
         while self._due:
-            self._due = False
+            self._due, self._began = False, time.monotonic()
             self._hurry.clear()
             try:
                 await self._work()
@@ -65,10 +68,20 @@ class Job:
             except Exception as error:
                 before, self.error, self._due = self.error, explain(error), True
             if not before:
-                log.warning("%s failed, and will be tried again: %s", self._what, self.error)
+                again = ", and will be tried again" if self.longest_pause else ""
+                log.warning("%s failed%s: %s", self._what, again, self.error)
+            if not self.longest_pause:
+                return
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._hurry.wait(), pause * random.uniform(0.5, 1))
             pause = min(2 * pause, self.longest_pause)
+
+    async def now(self) -> None:
+        """Asks, and waits. Patience counts from a run's start, so one that hangs costs it once."""
+        self.soon()
+        await asyncio.sleep(0)
+        assert self._task
+        await asyncio.wait([self._task], timeout=self._began + PATIENCE_SECONDS - time.monotonic())
 
     async def done(self, patience: float) -> None:
         """Raises once it has been failing for that many seconds. It is still tried again."""

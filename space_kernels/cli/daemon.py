@@ -5,6 +5,7 @@ import click
 from space_kernels.base.paths import Paths
 from space_kernels.cli.terminal import json_option, say, say_json
 from space_kernels.client.daemon import Client
+from space_kernels.protocol import calls
 
 
 @click.group()
@@ -25,16 +26,16 @@ def run() -> None:
 def status(as_json: bool) -> None:
     """Show the daemon's pid and pools. Exits with 3 when it is not running."""
     client = Client()
-    found = client.call("status") if client.is_running() else None
+    found = client.ask(calls.Status()) if client.is_running() else None
     pools = {
-        name: {"size": pool["size"], "ready": len(pool["pids"])}
-        for name, pool in (found["pools"] if found else {}).items()
+        name: {"size": pool.size, "ready": len(pool.pids)}
+        for name, pool in (found.pools if found else {}).items()
     }
     if as_json:
-        pid, kernels = (found["pid"], found["kernels"]) if found else (None, 0)
+        pid, kernels = (found.pid, found.kernels) if found else (None, 0)
         say_json({"pid": pid, "kernels": kernels, "pools": pools})
     elif found:
-        say(f"The daemon runs as pid {found['pid']}, with {found['kernels']} kernel(s).")
+        say(f"The daemon runs as pid {found.pid}, with {found.kernels} kernel(s).")
         for name, pool in pools.items():
             say(f"Pool {name}: {pool['ready']} of {pool['size']} ready.")
     else:
@@ -46,7 +47,7 @@ def status(as_json: bool) -> None:
 @daemon.command()
 def drain() -> None:
     """Suspend every kernel, and keep the daemon running."""
-    Client().call("drain")
+    Client().ask(calls.Drain())
 
 
 @daemon.command()

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import click
 
@@ -16,6 +16,7 @@ from space_kernels.errors import SpaceKernelsError
 from space_kernels.images import bootstrap
 from space_kernels.images.library import Library
 from space_kernels.netns.namespaces import host_obstacle
+from space_kernels.protocol import calls
 from space_kernels.vmm import host
 from space_kernels.vmm.choice import check_jail, choose_vmm, find_firecracker
 
@@ -79,7 +80,7 @@ def _jail(config: Config, paths: Paths) -> str:
 
 
 def _system_daemon(client: Client) -> str:
-    if missing := client.call("kernelspecs").keys() - kernelspecs.installed().keys():
+    if missing := client.ask(calls.Kernelspecs()).keys() - kernelspecs.installed().keys():
         raise SpaceKernelsError(
             f"Its profile {min(missing)!r} has no kernelspec here.", "Run: space-kernels setup"
         )
@@ -122,7 +123,7 @@ def doctor(as_json: bool) -> None:
     """Say what works on this host, what does not, and the fix. Exits with 1 on a failure."""
     found = list(findings(Paths.from_environment()))
     if as_json:
-        say_json([asdict(finding) for finding in found])
+        say_json(found)
     else:
         rows = []
         for finding in found:

@@ -8,7 +8,7 @@ import click
 
 from space_kernels.base.paths import Paths
 from space_kernels.base.units import format_size
-from space_kernels.cli.terminal import json_option, say, say_json, say_table, step
+from space_kernels.cli.terminal import json_option, say, say_json, say_table, step, warn
 from space_kernels.images import requirements as requirement_files
 from space_kernels.images import transfer
 from space_kernels.images.build import build_image, user_recipe
@@ -61,9 +61,7 @@ def build(
         pins, left_out = requirement_files.frozen(Path(active))
         texts.append(pins)
         if left_out:
-            say(
-                f"Warning: Left out, as they came from local files: {', '.join(left_out)}", err=True
-            )
+            warn(f"Left out, as they came from local files: {', '.join(left_out)}")
     recipe = user_recipe(
         "\n".join(texts), attachments, apt, run, kernel, minimal=minimal or from_venv
     )

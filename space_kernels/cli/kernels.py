@@ -1,16 +1,18 @@
 """Commands that act on running kernels. KERNEL is an id, or the start of one."""
 
 import click
+import msgspec
 
 from space_kernels.cli.terminal import json_option, say, say_json, say_table
 from space_kernels.client.daemon import Client
+from space_kernels.protocol import calls
 
 
 @click.command()
 @json_option
 def ps(as_json: bool) -> None:
     """List the kernels."""
-    kernels = Client().call("list")
+    kernels = msgspec.to_builtins(Client().ask(calls.List()))
     if as_json:
         say_json(kernels)
         return
@@ -26,14 +28,14 @@ def ps(as_json: bool) -> None:
 @click.argument("kernel")
 def stop(kernel: str) -> None:
     """End a kernel. Only its named snapshots remain."""
-    Client().call("stop", kernel=kernel)
+    Client().ask(calls.Stop(kernel))
 
 
 @click.command()
 @click.argument("kernel")
 def connect(kernel: str) -> None:
     """Print the path of a connection file, for `jupyter console --existing`."""
-    say(Client().call("connect", kernel=kernel))
+    say(Client().ask(calls.Connect(kernel)))
 
 
 COMMANDS = [ps, stop, connect]

@@ -1,5 +1,6 @@
 """The entry point."""
 
+import logging
 import os
 from typing import Any
 
@@ -7,8 +8,14 @@ import click
 
 from space_kernels.base.paths import SYSTEM_VARIABLE
 from space_kernels.cli import daemon, doctor, images, kernels, network, run, setup, snapshots
-from space_kernels.cli.terminal import say
+from space_kernels.cli.terminal import say, warn
+from space_kernels.client.daemon import log
 from space_kernels.errors import SpaceKernelsError
+
+
+def _show_instead(record: logging.LogRecord) -> bool:
+    warn(record.getMessage())
+    return False
 
 
 class _Commands(click.Group):
@@ -42,5 +49,6 @@ class _Commands(click.Group):
 @click.option("--system", is_flag=True, help="Manage the daemon that serves all users, as root.")
 def main(system: bool) -> None:
     """Jupyter kernels that each run in their own microVM."""
+    log.addFilter(_show_instead)  # a filter, as a handler would get all that its children log too
     if system:
         os.environ[SYSTEM_VARIABLE] = "1"

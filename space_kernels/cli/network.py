@@ -7,6 +7,7 @@ import click
 
 from space_kernels.cli.terminal import say
 from space_kernels.client.daemon import Client
+from space_kernels.protocol import calls
 
 _kernel = click.argument("kernel")
 _rule = click.argument("rule", nargs=-1, required=True)
@@ -22,7 +23,7 @@ def egress() -> None:
 @_kernel
 def log(kernel: str) -> None:
     """Print what was allowed and blocked, a line each."""
-    for line in Client().call("egress_log", kernel=kernel):
+    for line in Client().ask(calls.EgressLog(kernel)):
         say(line)
 
 
@@ -31,7 +32,7 @@ def log(kernel: str) -> None:
 @_rule
 def allow(kernel: str, rule: tuple[str, ...]) -> None:
     """Let a kernel reach what RULE names, such as example.org or db.example.org:5432."""
-    Client().call("egress_rule", kernel=kernel, rule=" ".join(rule), allow=True)
+    Client().ask(calls.EgressRule(kernel, " ".join(rule), allow=True))
 
 
 @egress.command()
@@ -39,7 +40,7 @@ def allow(kernel: str, rule: tuple[str, ...]) -> None:
 @_rule
 def deny(kernel: str, rule: tuple[str, ...]) -> None:
     """Forbid what RULE names, and cut the connections that it covers."""
-    Client().call("egress_rule", kernel=kernel, rule=" ".join(rule), allow=False)
+    Client().ask(calls.EgressRule(kernel, " ".join(rule), allow=False))
 
 
 @click.command()
@@ -48,7 +49,7 @@ def deny(kernel: str, rule: tuple[str, ...]) -> None:
 @click.option("--host-port", type=click.IntRange(0, 65535), default=0, help="Default: a free one.")
 def forward(kernel: str, port: int, host_port: int) -> None:
     """Expose a guest's PORT on this host's loopback, and print the address."""
-    say(f"127.0.0.1:{Client().call('forward', kernel=kernel, port=port, host_port=host_port)}")
+    say(f"127.0.0.1:{Client().ask(calls.Forward(kernel, port, host_port))}")
 
 
 @click.group()
@@ -64,13 +65,13 @@ def set_(name: str) -> None:
         value = click.prompt(f"Value of {name}", hide_input=True, err=True).encode()
     else:
         value = sys.stdin.buffer.read(_LONGEST_INPUT).removeprefix(codecs.BOM_UTF8)
-    Client().call("secret_set", name=name, value=value.hex())
+    Client().ask(calls.SecretSet(name, value.hex()))
 
 
 @secret.command("list")
 def list_() -> None:
     """Print the names of the stored secrets."""
-    for name in Client().call("secret_list"):
+    for name in Client().ask(calls.SecretList()):
         say(name)
 
 
@@ -78,7 +79,7 @@ def list_() -> None:
 @click.argument("name")
 def remove(name: str) -> None:
     """Delete a stored secret."""
-    Client().call("secret_remove", name=name)
+    Client().ask(calls.SecretRemove(name))
 
 
 COMMANDS = [egress, forward, secret]

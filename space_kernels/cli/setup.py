@@ -5,13 +5,14 @@ import click
 from space_kernels.base import programs
 from space_kernels.base.paths import Paths
 from space_kernels.base.revision import revision
-from space_kernels.cli.terminal import say, step
+from space_kernels.cli.terminal import say, step, warn
 from space_kernels.client.daemon import Client
 from space_kernels.config import kernelspecs
 from space_kernels.config.settings import Config, load_config
 from space_kernels.images.build import build_image, default_recipe
 from space_kernels.images.library import Library
 from space_kernels.netns.namespaces import host_obstacle
+from space_kernels.protocol import calls
 from space_kernels.vmm import host, release
 from space_kernels.vmm.choice import (
     check_jail,
@@ -29,7 +30,7 @@ def setup() -> None:
     paths = Paths.from_environment()
     client = Client(paths)
     if client.shared:  # all else is the admin's
-        kernelspecs.install(specs := client.call("kernelspecs"))
+        kernelspecs.install(specs := client.ask(calls.Kernelspecs()))
         say(f"Ready on the system daemon: {', '.join(f'space-{name}' for name in specs)}")
         return
     config = load_config(paths.config_file)
@@ -47,7 +48,7 @@ def setup() -> None:
 
     choice = choose_vmm(config, paths, images["python"].folder, retry=True)
     if choice.warning:
-        say(f"Warning: {choice.warning}", err=True)
+        warn(choice.warning)
 
     if paths.system:
         say("Ready. The daemon warms each profile when it starts, or when that is first used.")
@@ -56,10 +57,10 @@ def setup() -> None:
     no_network = host_obstacle()
     for name, profile in config.profiles.items():
         if no_network and config.needs_network(profile):
-            say(f"Warning: The profile {name!r} cannot start here. {no_network}", err=True)
+            warn(f"The profile {name!r} cannot start here. {no_network}")
             continue
         with step(f"Warming the profile {name!r}") as progress:
-            client.call("prepare", progress, profile=name, recheck_host=True)
+            client.ask(calls.Prepare(name, recheck_host=True), progress)
 
     emulated = choice.vmm.name == "qemu"
     kernelspecs.install(
@@ -94,13 +95,10 @@ def _provide_vmm(config: Config, paths: Paths) -> None:
 
 
 def _retire_outdated_daemon(client: Client) -> None:
-    if not client.is_running() or (status := client.call("status"))["revision"] == revision():
+    if not client.is_running() or (status := client.ask(calls.Status())).revision == revision():
         return
-    if status["kernels"]:
-        say(
-            "Warning: The daemon runs another release. Run `space-kernels daemon stop` when its "
-            "kernels can be suspended.",
-            err=True,
-        )
+    if status.kernels:
+        fix = "Run `space-kernels daemon stop` when its kernels can be suspended."
+        warn(f"The daemon runs another release. {fix}")
     else:
         client.stop_daemon()

@@ -11,6 +11,7 @@ from space_kernels.base.units import format_size
 from space_kernels.cli.terminal import json_option, say, say_json, say_table
 from space_kernels.client.daemon import Client
 from space_kernels.errors import SpaceKernelsError
+from space_kernels.protocol import calls
 
 _kernel = click.argument("kernel")
 
@@ -19,21 +20,21 @@ _kernel = click.argument("kernel")
 @_kernel
 def pause(kernel: str) -> None:
     """Freeze a kernel's VM. It keeps its RAM."""
-    Client().call("pause", kernel=kernel)
+    Client().ask(calls.Pause(kernel))
 
 
 @click.command()
 @_kernel
 def suspend(kernel: str) -> None:
     """Store a kernel, and free its process and RAM."""
-    Client().call("suspend", kernel=kernel)
+    Client().ask(calls.Suspend(kernel))
 
 
 @click.command()
 @_kernel
 def resume(kernel: str) -> None:
     """Wake a paused or suspended kernel. Its next cell does so too."""
-    Client().call("resume", kernel=kernel)
+    Client().ask(calls.Resume(kernel))
 
 
 @click.command()
@@ -41,7 +42,7 @@ def resume(kernel: str) -> None:
 @click.option("--name", help="A named snapshot is not thinned, and outlives the kernel.")
 def checkpoint(kernel: str, name: str | None) -> None:
     """Take a snapshot now, and print its id."""
-    say(Client().call("checkpoint", kernel=kernel, name=name)["id"])
+    say(Client().ask(calls.Checkpoint(kernel, name)).id)
 
 
 @click.command()
@@ -49,20 +50,14 @@ def checkpoint(kernel: str, name: str | None) -> None:
 @json_option
 def snapshots(kernel: str | None, as_json: bool) -> None:
     """List the snapshots, oldest first."""
-    found = Client().call("snapshots", kernel=kernel)
+    found = Client().ask(calls.Snapshots(kernel))
     if as_json:
         say_json(found)
         return
-    rows = [
-        (
-            s["id"],
-            s["kernel"],
-            f"{datetime.fromtimestamp(s['created']):%F %T}",
-            format_size(s["stored"]),
-            s["name"] or "",
-        )
-        for s in found
-    ]
+    rows = []
+    for each in found:
+        taken = f"{datetime.fromtimestamp(each.created):%F %T}"
+        rows.append((each.id, each.kernel, taken, format_size(each.stored), each.name or ""))
     say_table([("ID", "KERNEL", "TAKEN", "ADDED", "NAME"), *rows])
 
 
@@ -71,7 +66,7 @@ def snapshots(kernel: str | None, as_json: bool) -> None:
 @click.argument("snapshot")
 def rollback(kernel: str, snapshot: str) -> None:
     """Return a kernel to one of its snapshots. The present is saved first."""
-    undo = Client().call("rollback", kernel=kernel, snapshot=snapshot)
+    undo = Client().ask(calls.Rollback(kernel, snapshot))
     say(f"To undo this, roll back to {undo}.", err=True)
 
 
@@ -81,7 +76,7 @@ def rollback(kernel: str, snapshot: str) -> None:
 @click.option("--count", type=click.IntRange(1, 64), default=1, help="How many forks to make.")
 def fork(kernel: str, snapshot: str | None, count: int) -> None:
     """Make an independent kernel from another, and print its id. It runs until `stop`."""
-    say("\n".join(Client().call("fork", kernel=kernel, snapshot=snapshot, count=count)))
+    say("\n".join(Client().ask(calls.Fork(kernel, snapshot, count))))
 
 
 @click.command("export-disk")
@@ -102,7 +97,7 @@ def export_disk(snapshot: str, file: Path) -> None:
 
     try:
         with disk:
-            disk.truncate(Client().call("export_disk", write, snapshot=snapshot))
+            disk.truncate(Client().ask(calls.ExportDisk(snapshot), write))
     except BaseException:
         file.unlink()
         raise
@@ -117,7 +112,7 @@ def key() -> None:
 @click.option("--to", metavar="KEY", help="Move to another key: file:, command: or vault:.")
 def rotate(to: str | None) -> None:
     """Wrap the data key under a new key. No snapshot is rewritten."""
-    Client().call("rotate_key", to=to)
+    Client().ask(calls.RotateKey(to))
     if to:
         say(f'Now set key = "{to}" under [snapshots] in config.toml.')
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import click
+import msgspec
 from rich.console import Console
 from rich.text import Text
 
@@ -21,8 +22,12 @@ def say(text: str, *, err: bool = False, nl: bool = True) -> None:
     click.echo(printable(text), err=err, nl=nl)
 
 
+def warn(text: str) -> None:
+    say(f"Warning: {text}", err=True)
+
+
 def say_json(value: Any) -> None:
-    click.echo(json.dumps(value, indent=2))
+    click.echo(json.dumps(msgspec.to_builtins(value), indent=2))
 
 
 def say_table(rows: Sequence[Sequence[object]]) -> None:

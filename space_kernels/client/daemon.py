@@ -6,34 +6,41 @@ provisioner from several loops and threads, and turns no loop between calls.
 
 import asyncio
 import contextlib
+import functools
 import json
+import logging
 import os
 import select
 import socket
-import struct
 import subprocess
 import sys
 import weakref
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
+
+import msgspec
 
 from space_kernels.base import files
 from space_kernels.base.paths import Paths, private_folder
 from space_kernels.base.text import file_tail
-from space_kernels.client.fileserver import Holder
-from space_kernels.errors import BadInput, NotFound, NotPermitted, SpaceKernelsError
+from space_kernels.client.fileserver import Holder, peer_uid
+from space_kernels.errors import BadInput, NotFound, NotPermitted, SpaceKernelsError, Unreachable
+from space_kernels.protocol.calls import Call, Shutdown, name_of, result_of
 
+R = TypeVar("R")
+T = TypeVar("T")
+OnProgress = Callable[[Any], None] | None
 SOCKET_VARIABLE = "SPACE_KERNELS_SOCKET"
 _START_SECONDS = 120
-_KINDS = {kind.__name__: kind for kind in (BadInput, NotFound, NotPermitted)}
-# After these a kernel may run, and on a system daemon it then needs a porter for its files.
+_KINDS = {kind.__name__: kind for kind in (BadInput, NotFound, NotPermitted, Unreachable)}
+# After these a kernel may run, and on a system daemon it then needs a file server.
 _WAKING = {"start", "attach", "restart", "resume", "rollback", "fork", "connect", "connection"}
-_open_responses: "weakref.WeakSet[Response]" = weakref.WeakSet()
+_open_responses: "weakref.WeakSet[Response[Any]]" = weakref.WeakSet()
+log = logging.getLogger("space_kernels")
 
 
 def _close_in_child() -> None:
-    # A forked child would otherwise keep its parent's leases alive.
+    # A forked child would otherwise keep its parent's attachments alive.
     for response in list(_open_responses):
         response.close()
 
@@ -41,27 +48,37 @@ def _close_in_child() -> None:
 os.register_at_fork(after_in_child=_close_in_child)
 
 
-def _any_on_record(records: Path) -> bool:
-    if not records.exists():
-        return False
-    import sqlite3  # only here, so that a provisioner loads quickly
+@functools.cache
+def warn_once(text: str, log: logging.Logger = log) -> None:
+    log.warning("%s", text)
 
+
+def _encode(call: Call[Any] | str, arguments: dict[str, Any]) -> tuple[str, str]:
+    """The name and the body. Through `json`, which unlike msgspec carries any file's name."""
+    name, given = (call, arguments) if isinstance(call, str) else (name_of(type(call)), call)
     try:
-        with contextlib.closing(sqlite3.connect(records, timeout=0)) as db:
-            return bool(db.execute("SELECT 1 FROM kernels WHERE NOT ended").fetchone())
-    except sqlite3.Error:
-        return True
+        # Left to itself, msgspec would turn bytes into base64, and refuse a subclass of str.
+        plain = msgspec.to_builtins(
+            given, builtin_types=[bytes, bytearray], enc_hook=lambda v: json.loads(json.dumps(v))
+        )
+        return name, json.dumps(plain)
+    except TypeError as error:
+        raise BadInput(f"An argument has the wrong type: {error}.", "Correct it.") from None
 
 
-class Unreachable(SpaceKernelsError):
-    """The daemon is down. It may come back, with its kernels."""
+def _decode(value: Any, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        fix = "Check that it runs the same release as this client."
+        raise SpaceKernelsError(f"The daemon's answer makes no sense: {error}.", fix) from None
 
 
-class Response:
+class Response(Generic[R]):
     """The lines that the daemon sends in answer to one call."""
 
-    def __init__(self, connection: socket.socket, advice: str) -> None:
-        self._connection, self._advice = connection, advice
+    def __init__(self, connection: socket.socket, kind: type[R], advice: str) -> None:
+        self._connection, self._kind, self._advice = connection, kind, advice
         self._buffer = b""
         self._in_body = self.ended = False
         _open_responses.add(self)
@@ -93,6 +110,10 @@ class Response:
             self._buffer += data
             self.ended = not data
 
+    def arrived(self, kind: type[T]) -> Iterator[T]:
+        """The lines after the result that have come so far."""
+        return (_decode(line, kind) for line in iter(self.poll, None))
+
     def line(self) -> dict[str, Any] | None:
         """Waits for the next line. None once the response has ended."""
         while not (line := self.poll()) and not self.ended:
@@ -114,37 +135,48 @@ class Response:
             finally:
                 loop.remove_reader(watched)
 
-    def _outcome(self, progress: Callable[[Any], None]) -> dict[str, Any] | None:
+    def _outcome(self, progress: OnProgress) -> dict[str, Any] | None:
         while line := self.poll():
+            if warning := line.get("warning"):
+                warn_once(warning)
             if "error" in line:
                 raise _KINDS.get(line.get("kind", ""), SpaceKernelsError)(*line["error"])
             if "result" in line:
                 return line
-            progress(line["progress"])
+            if progress:
+                progress(line["progress"])
         if self.ended:
             raise Unreachable("The daemon stopped before it answered.", self._advice)
         return None
 
-    def result(self, progress: Callable[[Any], None] = lambda text: None) -> Any:
+    def result(self, progress: OnProgress = None) -> R:
         while not (outcome := self._outcome(progress)):
             self._wait()
-        return outcome["result"]
+        return _decode(outcome["result"], self._kind)
 
-    async def async_result(self, progress: Callable[[Any], None] = lambda text: None) -> Any:
-        while not (outcome := self._outcome(progress)):
-            await self.readable()
-        return outcome["result"]
+    async def async_result(self, progress: OnProgress = None) -> R:
+        """The response stays open only if this returns."""
+        try:
+            while not (outcome := self._outcome(progress)):
+                await self.readable()
+            return _decode(outcome["result"], self._kind)
+        except BaseException:
+            self.close()
+            raise
 
 
 class Client:
+    """A call is a struct, with a typed result. Or it is a name and arguments, with plain JSON."""
+
     def __init__(self, paths: Paths | None = None) -> None:
         self.paths = paths or Paths.from_environment()
         self._public_socket = None if self.paths.system else os.environ.get(SOCKET_VARIABLE)
         self._token = os.environ.get("JUPYTERHUB_API_TOKEN", "") if self.shared else ""
-        self.porter: Holder | None = None
+        self.file_server: Holder | None = None
         if self._public_socket:
             public = os.path.abspath(self._public_socket)
-            self.porter = Holder({SOCKET_VARIABLE: public, "JUPYTERHUB_API_TOKEN": self._token})
+            variables = {SOCKET_VARIABLE: public, "JUPYTERHUB_API_TOKEN": self._token}
+            self.file_server = Holder(variables)
 
     @property
     def shared(self) -> bool:
@@ -155,19 +187,16 @@ class Client:
         """False when asking would only start a daemon to say that there are none."""
         if self.shared or any(self.paths.running.glob("*")) or self.is_running():
             return True
-        has_other_hosts = (self.paths.state / "host-token").exists()
-        return has_other_hosts or _any_on_record(self.paths.state / "records.sqlite")
+        on_record = self.paths.records.exists() and not self.paths.no_kernels.exists()
+        return on_record or (self.paths.state / "host-token").exists()  # other hosts may have some
 
     def _connect(self) -> socket.socket | None:
         connection = socket.socket(socket.AF_UNIX)
-        try:
+        with contextlib.suppress(OSError):
             connection.connect(self._public_socket or str(self.paths.api_socket))
-            peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
             # It is about to see our environment. A container may not know root by its number.
-            if self.shared or struct.unpack("iII", peer)[1] == os.getuid():
+            if self.shared or peer_uid(connection) == os.getuid():
                 return connection
-        except OSError:
-            pass
         connection.close()
         return None
 
@@ -191,7 +220,7 @@ class Client:
             env = dict(os.environ)
             if "SPACE_KERNELS_HOME" in env:
                 env["SPACE_KERNELS_HOME"] = str(self.paths.config)  # it may be relative
-            with self.paths.log.open("ab") as log:
+            with self.paths.log.open("ab") as output:
                 try:
                     subprocess.run(
                         [sys.executable, "-P", "-m", "space_kernels.daemon.main"],
@@ -199,13 +228,13 @@ class Client:
                         env=env,
                         stdin=subprocess.DEVNULL,
                         stdout=subprocess.PIPE,  # the daemon closes it once it listens
-                        stderr=log,
+                        stderr=output,
                         start_new_session=True,
                         timeout=_START_SECONDS,
                         check=False,
                     )
                 except subprocess.TimeoutExpired:
-                    log.write(b"It was not listening after %d s.\n" % _START_SECONDS)
+                    output.write(b"It was not listening after %d s.\n" % _START_SECONDS)
             if connection := self._connect():
                 return connection
         raise SpaceKernelsError(
@@ -214,55 +243,60 @@ class Client:
             file_tail(self.paths.log),
         )
 
-    def _send(self, connection: socket.socket, name: str, arguments: dict[str, Any]) -> Response:
-        body = json.dumps(arguments)
+    def _send(
+        self, connection: socket.socket, call: Call[R] | str, name: str, body: str
+    ) -> Response[R]:
         # HTTP/1.0, so that the response is neither chunked nor kept alive.
         head = f"POST /v1/{name} HTTP/1.0\r\nContent-Length: {len(body)}\r\n"
         if self._token.isascii() and self._token.isprintable() and self._token:
             head += f"Authorization: token {self._token}\r\n"
         with contextlib.suppress(ConnectionError):  # reading the response reports it
             connection.sendall(f"{head}\r\n{body}".encode())
-        log = "" if self.shared or self.paths.system else f" Its log is {self.paths.log}."
-        return Response(connection, f"Try again.{log}")
+        where = "" if self.shared or self.paths.system else f" Its log is {self.paths.log}."
+        kind: Any = Any if isinstance(call, str) else result_of(type(call))
+        return Response(connection, kind, f"Try again.{where}")
 
     @property
-    def porter_name(self) -> str:
-        return self.porter.name if self.porter else ""
+    def file_server_name(self) -> str:
+        return self.file_server.name if self.file_server else ""
 
-    async def hold_porter(self) -> None:
-        if self.porter and not self.porter.is_held() and self.is_running():
-            await asyncio.to_thread(self.porter.hold)
+    async def hold_file_server(self) -> None:
+        if self.file_server and not self.file_server.is_held() and self.is_running():
+            await asyncio.to_thread(self.file_server.hold)
 
-    async def async_open(self, name: str, /, **arguments: Any) -> Response:
+    def open(self, call: Call[R] | str, /, **arguments: Any) -> Response[R]:
+        name, body = _encode(call, arguments)
+        holder = self.file_server
+        if name in _WAKING and holder and not holder.is_held() and self.is_running():
+            holder.hold()
+        return self._send(self._connect() or self._start_daemon(), call, name, body)
+
+    async def async_open(self, call: Call[R] | str, /, **arguments: Any) -> Response[R]:
+        name, body = _encode(call, arguments)
         if name in _WAKING:
-            await self.hold_porter()
+            await self.hold_file_server()
         connection = self._connect() or await asyncio.to_thread(self._start_daemon)
-        return self._send(connection, name, arguments)
+        return self._send(connection, call, name, body)
 
-    async def async_call(self, name: str, /, **arguments: Any) -> Any:
-        with contextlib.closing(await self.async_open(name, **arguments)) as response:
+    def ask(self, call: Call[R] | str, /, progress: OnProgress = None, **arguments: Any) -> R:
+        with contextlib.closing(self.open(call, **arguments)) as response:
+            return response.result(progress)
+
+    async def async_ask(self, call: Call[R] | str, /, **arguments: Any) -> R:
+        with contextlib.closing(await self.async_open(call, **arguments)) as response:
             return await response.async_result()
+
+    call, async_call = ask, async_ask  # as they read with a name
 
     def stop_daemon(self) -> None:
         """Returns once it is gone."""
         if self.shared:
-            self.call("shutdown")  # which says whose job that is
+            self.ask(Shutdown())  # which says whose job that is
         elif self.is_running():
             # None starts while we hold the first lock; the old one holds the second to its end.
             with files.locked(self.paths.start_lock):
                 if connection := self._connect():
-                    with contextlib.closing(self._send(connection, "shutdown", {})) as response:
-                        response.result()
+                    with connection:
+                        self._send(connection, Shutdown(), name_of(Shutdown), "{}").result()
                 with files.locked(self.paths.daemon_lock):
                     pass
-
-    def open(self, name: str, /, **arguments: Any) -> Response:
-        if name in _WAKING and self.porter and not self.porter.is_held() and self.is_running():
-            self.porter.hold()
-        return self._send(self._connect() or self._start_daemon(), name, arguments)
-
-    def call(
-        self, name: str, /, progress: Callable[[Any], None] = lambda text: None, **arguments: Any
-    ) -> Any:
-        with contextlib.closing(self.open(name, **arguments)) as response:
-            return response.result(progress)

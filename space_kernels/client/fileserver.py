@@ -1,6 +1,6 @@
-"""How a client makes sure of a porter. It holds a connection to it for as long as it lives.
+"""How a client makes sure of a file server. It holds a connection to it for as long as it lives.
 
-Any message to a sleeping kernel wakes it, with no call that could start a porter first.
+Any message to a sleeping kernel wakes it, with no call that could start a file server first.
 """
 
 import contextlib
@@ -32,14 +32,14 @@ def _forget_in_child() -> None:
 os.register_at_fork(after_in_child=_forget_in_child)
 
 
-def is_ours(connection: socket.socket) -> bool:
+def peer_uid(connection: socket.socket) -> int:
     peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    return bool(struct.unpack("iII", peer)[1] == os.geteuid())
+    return int(struct.unpack("iII", peer)[1])
 
 
 class Holder:
     def __init__(self, variables: Mapping[str, str]) -> None:
-        """`variables` tell the porter which daemon to call, and as whom."""
+        """`variables` tell the file server which daemon to call, and as whom."""
         self._variables = variables
         place = os.environ.get("JUPYTERHUB_SERVER_NAME", "")
         rights = os.geteuid(), os.getegid(), sorted(os.getgroups())
@@ -50,7 +50,7 @@ class Holder:
         self.name = f"{place}/{self._digest}"
 
     def is_held(self) -> bool:
-        """Never blocks. It also tells a porter that has lost its daemon to try again now."""
+        """Never blocks. It also tells a file server that has lost its daemon to try again now."""
         if not (connection := _held.get(self.name)):
             return False
         try:
@@ -69,7 +69,7 @@ class Holder:
                 old.close()
             # An abstract address needs no folder or lock, and goes with its process.
             usual = f"\0space-kernels-porter-{self._digest}"
-            # If a stranger or a hung porter has it, this client gets a porter of its own.
+            # If a stranger or a hung file server has it, this client starts one of its own.
             connection = _join(usual) or self._start(usual) or _join(usual) or self._start("")
             if not connection:
                 raise _did_not_start("")
@@ -90,7 +90,7 @@ class Holder:
                     cwd="/",
                     stdin=listener.fileno(),
                     stdout=subprocess.DEVNULL,
-                    stderr=subprocess.PIPE,  # the porter closes it once it runs
+                    stderr=subprocess.PIPE,  # the file server closes it once it runs
                     start_new_session=True,
                     timeout=_START_SECONDS,
                     check=True,
@@ -105,7 +105,7 @@ def _join(address: str | bytes) -> socket.socket | None:
     connection.settimeout(_GREETING_SECONDS)
     with contextlib.suppress(OSError):
         connection.connect(address)
-        if is_ours(connection) and connection.recv(1):
+        if peer_uid(connection) == os.geteuid() and connection.recv(1):
             connection.setblocking(False)
             return connection
     connection.close()

@@ -1,4 +1,4 @@
-"""The porter's end of one channel. It blocks, so a slow disk stalls only that channel's kernel."""
+"""The file server's end of one channel. It blocks, so a slow disk stalls only that one kernel."""
 
 import contextlib
 import select
@@ -17,7 +17,7 @@ def _messages(channel: socket.socket) -> Iterator[list[bytes]]:
     while data := channel.recv(2**18):
         receiver.inbox += data
         while (message := receiver.next_message()) is not None:
-            if hang_up.poll(0):  # the daemon gave up, and another porter may have done more since
+            if hang_up.poll(0):  # the daemon gave up, and another server may have done more since
                 return
             yield message
 

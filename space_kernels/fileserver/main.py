@@ -1,4 +1,4 @@
-"""The porter's process. It stays while a client holds it or a kernel uses it, and a bit longer."""
+"""The file server. It stays while a client holds it or a kernel uses it, and a bit longer."""
 
 import contextlib
 import os
@@ -10,16 +10,17 @@ import time
 from collections.abc import Callable
 
 from space_kernels.client.daemon import SOCKET_VARIABLE, Client
-from space_kernels.client.fileserver import is_ours
+from space_kernels.client.fileserver import peer_uid
 from space_kernels.errors import NotPermitted, SpaceKernelsError
 from space_kernels.fileserver import channel
+from space_kernels.protocol import calls
 from space_kernels.protocol.fileserver import VERSION
 
 _LINGER_SECONDS = 600.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
 
 
-class Porter:
+class FileServer:
     def __init__(
         self,
         listener: socket.socket,
@@ -57,7 +58,7 @@ class Porter:
     def _welcome(self) -> socket.socket | None:
         holder = self._listener.accept()[0]
         with contextlib.suppress(ConnectionError):
-            if is_ours(holder):
+            if peer_uid(holder) == os.geteuid():
                 holder.sendall(b".")
                 self._nudged.set()
                 return holder
@@ -117,7 +118,7 @@ def main(name: str) -> None:
     os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
 
     def enlist() -> socket.socket:
-        with contextlib.closing(client.open("porter", name=name, version=VERSION)) as call:
+        with contextlib.closing(client.open(calls.Porter(name, VERSION))) as call:
             call.result()
             return call.take_over()
 
@@ -126,7 +127,7 @@ def main(name: str) -> None:
         folder = os.path.dirname(os.environ[SOCKET_VARIABLE])
         return _LINGER_SECONDS if os.path.isdir(folder) else _LONGEST_PAUSE
 
-    Porter(listener, enlist, linger).run()
+    FileServer(listener, enlist, linger).run()
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ meet, so a name never changes, and a new field has a default.
 """
 
 import re
-from typing import Annotated, Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar, get_args
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
@@ -96,6 +96,21 @@ class EgressDecision(Struct):
     allowed_now: bool
 
 
+class Exit(Struct):
+    """A line of an attachment."""
+
+    run: int
+    exit: int | None  # None once a rollback has revived that run
+
+
+class Change(Struct):
+    """A line of a watch."""
+
+    kernel: str
+    action: str
+    state: str
+
+
 class Call(Struct, Generic[R], forbid_unknown_fields=True, omit_defaults=True):
     pass
 
@@ -106,6 +121,10 @@ class KernelCall(Call[R]):
 
 def name_of(call: type[Call[Any]]) -> str:
     return re.sub(r"\B[A-Z]", r"_\g<0>", call.__name__).lower()
+
+
+def result_of(call: type[Call[Any]]) -> Any:
+    return get_args(vars(call)["__orig_bases__"][0])[0]
 
 
 class Status(Call[DaemonStatus]): ...

@@ -1,9 +1,9 @@
-"""What a daemon and a porter say to each other.
+"""What a daemon and a file server say to each other.
 
-The porter makes the API call `porter`, reads its result, and sends one byte. From then on only the
-daemon speaks on that connection: each byte from it carries one end of a new socket pair, a channel.
-A channel opens with a request and its answer, in JSON. After `Serve`, workspace calls and their
-replies follow. Messages are laid out as on the link.
+The file server makes the API call `porter`, reads its result, and sends one byte. From then on only
+the daemon speaks on that connection: each byte from it carries one end of a new socket pair, a
+channel. A channel opens with a request and its answer, in JSON. After `Serve`, workspace calls and
+their replies follow. Messages are laid out as on the link.
 """
 
 import json

@@ -1,17 +1,18 @@
 """One cell's way from the caller to its result. Whatever the kernel does, a timeout bounds it."""
 
+import asyncio
 import contextlib
 import inspect
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from nbformat import NotebookNode
 
-from space_kernels.client.daemon import Unreachable
-from space_kernels.errors import SpaceKernelsError
+from space_kernels.errors import SpaceKernelsError, Unreachable
 from space_kernels.link.jupyter import Message, json_object
+from space_kernels.protocol import calls
 from space_kernels.sdk.channels import Channels
 from space_kernels.sdk.remote import Remote
 from space_kernels.sdk.results import CellError, Outputs, Result, error_of
@@ -45,11 +46,20 @@ class _Request:
             self.reply = content
 
 
-def _content(message: Message) -> dict[str, Any]:
+def _object(frame: bytes) -> dict[str, Any]:
     try:
-        return json_object(message.frames[3].decode(errors="replace").encode())
+        return json_object(frame.decode(errors="replace").encode())
     except ValueError:
         return {}
+
+
+def _tells_of_rollback(message: Message, content: dict[str, Any]) -> bool:
+    if message.header.get("username") != "space-kernels":
+        return False
+    if kind := _object(message.frames[2]).get(calls.NOTICE):
+        return bool(kind == calls.ROLLBACK)
+    # A daemon of an earlier release does not mark its notices.
+    return str(content.get("text")).startswith("A rollback was asked for")
 
 
 class Execution:
@@ -63,11 +73,13 @@ class Execution:
         self._probe: _Request | None = None
         self._subscribed = self._dead = self._interrupted = self._knows_of_rollback = False
         self._heard = self._reached = time.monotonic()
+        self._state = "running"  # as last seen, or "out of reach"
 
     async def run(self, code: str) -> Result:
         with contextlib.closing(Channels(self._remote.connection)) as self._channels:
             if not await self._await_turn():
-                text = "The kernel is busy with an earlier cell, so this one was not sent."
+                state = "busy with an earlier cell" if self._state == "running" else self._state
+                text = f"The kernel is {state}, so this cell was not sent."
                 return Result([], CellError("Timeout", text), False, None)
             options = {"silent": False, "store_history": True, "user_expressions": {}}
             content = {"code": code, "allow_stdin": False, "stop_on_error": False, **options}
@@ -91,20 +103,45 @@ class Execution:
 
     async def _await_turn(self) -> bool:
         """A cell that has been sent cannot be taken back, so none is sent to wait in a queue."""
-        if description := await self._remote.living():
-            if description["state"] != "running":  # the time that this takes is not the cell's
-                await self._remote.call("resume")
+        description = await self._remote.describe()
+        if description and not description.exited:
+            if description.state != "running":  # the time that this takes is not the cell's
+                await self._wake()
             seconds = self._timeout + GRACE_SECONDS
             ready = await self._until(lambda: self._subscribed, seconds)
-            if ready and description["busy"]:
+            if ready and description.busy:
                 self._send_probe()
                 ready = await self._until(lambda: self._probed, seconds)
             if not self._dead:
                 return ready
+            description = await self._remote.describe()
         raise SpaceKernelsError(
             f"Kernel {self._remote.id} has exited.",
-            "Start another, or fork a snapshot of this one that has a name.",
+            "Roll it back to one of its snapshots, or start another."
+            if description
+            else "Start another, or fork a snapshot of this one that has a name.",
         )
+
+    async def _wake(self) -> None:
+        while True:
+            with self._outage():
+                return await self._resume()
+            await asyncio.sleep(_QUIET_SECONDS)
+
+    async def _resume(self) -> None:
+        await self._remote.ask(calls.Resume(self._remote.id))
+        self._state = "running"
+
+    @contextlib.contextmanager
+    def _outage(self) -> Iterator[None]:
+        """Bears with a daemon that is down or stopping, but not for ever."""
+        try:
+            yield
+            self._reached = time.monotonic()
+        except Unreachable:
+            self._state = "out of reach"
+            if time.monotonic() - self._reached > _OUTAGE_SECONDS:
+                raise
 
     async def _follow(self, cell: _Request) -> None:
         if not await self._until(lambda: cell.begun or cell.done, self._timeout + GRACE_SECONDS):
@@ -130,6 +167,8 @@ class Execution:
             return CellError("KeyboardInterrupt", "The cell ended without a reply.")
         if self._probed:
             return _DIED
+        if self._state != "running":
+            return CellError("Timeout", f"{late}. The kernel is {self._state}, and still has it.")
         if self._interrupted:
             return CellError("Timeout", f"{late}, ignored an interrupt, and is still running.")
         return CellError("Timeout", f"{late}. It waits behind another client's, and will run.")
@@ -151,16 +190,19 @@ class Execution:
             if message := await self._channels.receive(min(left, _QUIET_SECONDS)):
                 await self._take(message)
             if time.monotonic() - self._heard >= _QUIET_SECONDS:
-                await self._look_into_silence()
+                with self._outage():
+                    await self._look_into_silence()
+                self._heard = time.monotonic()
         return True
 
     async def _take(self, message: Message) -> None:
         self._subscribed = True  # the relay welcomes each subscriber, and nothing comes before that
         for request in (self._cell, self._probe):
             if request and request.id == message.parent_id:
-                content = _content(message)
-                if self._is_old_news(message, content):
-                    return
+                content = _object(message.frames[3])
+                if self._knows_of_rollback and _tells_of_rollback(message, content):
+                    return  # the next cell is told of it, which is no news to whoever asked for it
+                self._state = "running"
                 request.note(message.type, content)
                 output = request is self._cell and self._outputs.add(message.type, content)
                 if output and self._on_output:
@@ -169,29 +211,19 @@ class Execution:
                         await outcome
                 self._heard = self._reached = time.monotonic()
 
-    def _is_old_news(self, message: Message, content: dict[str, Any]) -> bool:
-        """The daemon tells the next cell of a rollback, which is no news to its own caller."""
-        is_notice = message.header.get("username") == "space-kernels"
-        of_rollback = is_notice and str(content.get("text")).startswith("A rollback was asked for")
-        return of_rollback and self._knows_of_rollback
-
     async def _look_into_silence(self) -> None:
-        try:
-            description, cell = await self._remote.living(), self._cell
-        except Unreachable:
-            if time.monotonic() - self._reached > _OUTAGE_SECONDS:
-                raise
-            self._heard = time.monotonic()
-            return
-        self._heard = self._reached = time.monotonic()
-        if not description:
+        description, cell = await self._remote.describe(), self._cell
+        self._state = description.state if description else "stopped"
+        if not description or description.exited:
             while message := await self._channels.receive(0):  # its last words
                 await self._take(message)
             self._dead = True
+        elif description.drained is True:  # nobody else would wake it for the rest of the cell
+            await self._resume()
         elif not self._subscribed:  # Jupyter deletes the sockets' paths, and this puts them back
-            await self._remote.call("connection")
-        elif description["state"] == "running" and (cell or self._probe):
+            await self._remote.ask(calls.Connection(self._remote.id))
+        elif description.state == "running" and (cell or self._probe):
             # A restart drops a request unanswered, and a daemon that is killed can drop output.
             half_done = cell and (cell.idle or cell.reply is not None)
-            if not description["busy"] or (half_done and not self._probe):
+            if not description.busy or (half_done and not self._probe):
                 self._send_probe()

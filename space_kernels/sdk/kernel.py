@@ -12,19 +12,20 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Seque
 from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, Literal, ParamSpec, Self
+from typing import Any, ParamSpec, Self, cast
 
-from space_kernels.client.daemon import Client
+from space_kernels.client.daemon import Client, warn_once
 from space_kernels.errors import BadInput, SpaceKernelsError
+from space_kernels.protocol import calls
 from space_kernels.provisioner import launch_request
 from space_kernels.sdk.execution import Execution, OnOutput
 from space_kernels.sdk.limits import Workspace, limits
 from space_kernels.sdk.managers import BorrowingManager
-from space_kernels.sdk.remote import Remote, log
+from space_kernels.sdk.remote import Remote
 from space_kernels.sdk.results import Result
+from space_kernels.snapshots.manifest import Summary
 
 P = ParamSpec("P")
-State = Literal["running", "paused", "suspended"]
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,11 @@ class Snapshot:
     size: int
 
 
-def _snapshot(summary: dict[str, Any]) -> Snapshot:
-    created = datetime.fromtimestamp(summary["created"], UTC)
-    return Snapshot(summary["id"], summary["name"], created, summary["stored"])
+def _snapshot(taken: Summary | calls.Checkpointed) -> Snapshot:
+    return Snapshot(taken.id, taken.name, datetime.fromtimestamp(taken.created, UTC), taken.stored)
 
 
-def _reference(snapshot: Snapshot | str | None) -> str | None:
+def _reference(snapshot: Snapshot | str) -> str:
     return snapshot.id if isinstance(snapshot, Snapshot) else snapshot
 
 
@@ -123,33 +123,32 @@ class AsyncKernel:
         """Interrupt the cell that is running, if one is."""
         await self._remote.interrupt()
 
-    async def state(self) -> State:
-        state: State = (await self._remote.call("describe"))["state"]
-        return state
+    async def state(self) -> calls.State:
+        return cast(calls.State, (await self._remote.ask(calls.Describe(self.id))).state)
 
     async def pause(self) -> None:
         """Freeze the VM, which keeps its memory."""
-        await self._remote.call("pause")
+        await self._remote.ask(calls.Pause(self.id))
 
     async def suspend(self) -> None:
         """Store the VM, and free its memory."""
-        await self._remote.call("suspend")
+        await self._remote.ask(calls.Suspend(self.id))
 
     async def resume(self) -> None:
-        await self._remote.call("resume")
+        await self._remote.ask(calls.Resume(self.id))
 
     async def checkpoint(self, name: str | None = None) -> Snapshot:
         """Take a snapshot. One with a name is not thinned out, and outlives the kernel."""
-        return _snapshot(await self._remote.call("checkpoint", name=name))
+        return _snapshot(await self._remote.ask(calls.Checkpoint(self.id, name)))
 
     async def snapshots(self) -> list[Snapshot]:
         """Oldest first."""
-        found = map(_snapshot, await self._remote.call("snapshots"))
+        found = map(_snapshot, await self._remote.ask(calls.Snapshots(self.id)))
         return sorted(found, key=lambda snapshot: snapshot.created)
 
     async def rollback(self, snapshot: Snapshot | str) -> str:
         """Return to a snapshot, or its id or name. The id that this returns undoes it."""
-        undo: str = await self._remote.call("rollback", snapshot=_reference(snapshot))
+        undo = await self._remote.ask(calls.Rollback(self.id, _reference(snapshot)))
         self._unchecked.rolled_back = True
         return undo
 
@@ -158,14 +157,15 @@ class AsyncKernel:
     ) -> "list[AsyncKernel]":
         """Independent copies, as of now or of `snapshot`. They share this kernel's workspace."""
         client = self._remote.client
-        call = self._remote.call("fork", snapshot=_reference(snapshot), count=count)
+        source = None if snapshot is None else _reference(snapshot)
+        call = self._remote.ask(calls.Fork(self.id, source, count))
         forking, forks = asyncio.ensure_future(call), []
         try:
             # The daemon carries on if we are cancelled, and nobody else would end what it makes.
             forks = [Remote(client, each) for each in await asyncio.shield(forking)]
             for fork in forks:
-                await fork.take_lease("attach")
-                await fork.call("mark", lasting=lasting)
+                await fork.attach(calls.Attach(fork.id))
+                await fork.ask(calls.Mark(fork.id, lasting))
         except BaseException:
             with contextlib.suppress(SpaceKernelsError):
                 for fork in forks or [Remote(client, each) for each in await forking]:
@@ -180,7 +180,7 @@ class AsyncKernel:
     async def detach(self) -> str:
         """Close this handle, and let the kernel outlast it. Returns the id to attach by."""
         if self._ends_with_us:
-            await self._remote.call("mark", lasting=True)
+            await self._remote.ask(calls.Mark(self.id, lasting=True))
             self._ends_with_us = False
         await self.close()
         return self.id
@@ -190,7 +190,7 @@ class AsyncKernel:
         if self._ends_with_us:
             await self.stop()
         self._closed = True
-        self._unchecked.drop_lease()
+        self._unchecked.detach()
 
     async def stop(self) -> None:
         """End the kernel, whoever started it."""
@@ -232,11 +232,6 @@ def _opening(function: Callable[P, Coroutine[Any, Any, AsyncKernel]]) -> Callabl
     return opening
 
 
-@functools.cache
-def _warn_once(text: str) -> None:
-    log.warning("%s", text)
-
-
 @_opening
 async def async_start(
     profile: str = "python",
@@ -256,16 +251,10 @@ async def async_start(
     """
     narrowed = limits(allow, deny, workspace, package_index)
     remote = Remote(Client(), str(uuid.uuid4()))
-    launched = await remote.take_lease(
-        "start",
-        key=secrets.token_hex(16),
-        profile=profile,
-        launch=launch_request(remote.client, cwd, os.environ),
-        lasting=lasting,
-        limits=narrowed,
-    )
-    if launched["warning"]:
-        _warn_once(launched["warning"])
+    key, launch = secrets.token_hex(16), launch_request(remote.client, cwd, os.environ)
+    start = calls.Start(remote.id, key, profile, launch, lasting, limits=narrowed)
+    if warning := (await remote.attach(start)).warning:
+        warn_once(warning)
     return AsyncKernel(remote, ends_with_us=not lasting)
 
 
@@ -273,6 +262,6 @@ async def async_start(
 async def async_attach(kernel_id: str) -> AsyncKernel:
     """A handle on a kernel that exists, by its id or a prefix. Closing it leaves the kernel be."""
     client = Client()
-    remote = Remote(client, (await client.async_call("describe", kernel=kernel_id))["id"])
-    remote.connection = await remote.call("connection")
+    remote = Remote(client, (await client.async_ask(calls.Describe(kernel_id))).id)
+    remote.connection = await remote.ask(calls.Connection(remote.id))
     return AsyncKernel(remote, ends_with_us=False)

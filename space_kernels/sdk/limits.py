@@ -1,9 +1,10 @@
 """What a caller takes away from a profile, in the form that the daemon reads."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from space_kernels.errors import BadInput
+from space_kernels.protocol.calls import Limits
 
 Workspace = Literal["rw", "ro", "none"]
 
@@ -13,15 +14,10 @@ def limits(
     deny: Sequence[str],
     workspace: Workspace | None,
     package_index: bool,
-) -> dict[str, Any] | None:
+) -> Limits:
     for name, rules in (("allow", allow), ("deny", deny)):
         if isinstance(rules, str):
             raise BadInput(f"`{name}` takes a list of rules.", f"Write {name}=[{rules!r}].")
-    chosen: dict[str, Any] = {}
-    if allow is not None:
-        chosen |= {"allow": list(allow), "package_index": package_index}
-    if deny:
-        chosen["deny"] = list(deny)
-    if workspace is not None:
-        chosen["workspace"] = workspace
-    return chosen or None
+    if allow is None:
+        return Limits(deny=list(deny or ()), workspace=workspace)
+    return Limits(list(allow), list(deny or ()), package_index, workspace)

@@ -82,17 +82,14 @@ class BorrowingManager(AsyncKernelManager):
     def has_kernel(self) -> bool:
         return True
 
-    async def _async_start_kernel(self, **options: Any) -> None:
+    async def _async_start_kernel(self, *arguments: Any, **options: Any) -> None:
         raise SpaceKernelsError(
             f"Kernel {self.kernel_id} is only lent to this manager, which cannot start it anew.",
             "Roll it back, or start another.",
         )
 
-    async def _async_restart_kernel(self, *arguments: Any, **options: Any) -> None:
-        await self._async_start_kernel()
-
     async def _async_is_alive(self) -> bool:
-        return bool(await self._remote.living())
+        return bool((description := await self._remote.describe()) and not description.exited)
 
     async def _async_interrupt_kernel(self) -> None:
         await self._remote.interrupt()
@@ -100,7 +97,6 @@ class BorrowingManager(AsyncKernelManager):
     def cleanup_ipc_files(self) -> None:
         """Its other clients still need them."""
 
-    start_kernel = _async_start_kernel
-    restart_kernel = _async_restart_kernel
+    start_kernel = restart_kernel = _async_restart_kernel = _async_start_kernel
     is_alive = _async_is_alive
     interrupt_kernel = _async_interrupt_kernel

@@ -1,14 +1,12 @@
-"""The daemon's calls about one kernel, and its lease if this process holds that."""
+"""The daemon's calls about one kernel, and its attachment if this process holds that."""
 
 import contextlib
-import logging
 import signal
 from typing import Any
 
-from space_kernels.client.daemon import Client, Response, Unreachable
-from space_kernels.errors import NotFound, SpaceKernelsError
-
-log = logging.getLogger("space_kernels")
+from space_kernels.client.daemon import Client, Response, log
+from space_kernels.errors import NotFound, SpaceKernelsError, Unreachable
+from space_kernels.protocol import calls
 
 
 class Remote:
@@ -16,56 +14,50 @@ class Remote:
         self.client, self.id = client, kernel_id
         self.connection: dict[str, Any] = {}
         self.rolled_back = False  # by this handle, since its last cell began
-        self._lease: Response | None = None
+        self._attachment: Response[calls.Launched] | None = None
 
-    async def take_lease(self, call: str, **arguments: Any) -> Any:
-        lease = await self.client.async_open(call, kernel=self.id, **arguments)
-        try:
-            launched = await lease.async_result(lambda text: log.info("%s", text))
-        except BaseException:
-            lease.close()
-            raise
-        self._lease, self.connection = lease, launched["connection"]
+    async def attach(self, call: calls.Start | calls.Attach) -> calls.Launched:
+        attachment = await self.client.async_open(call)
+        launched = await attachment.async_result(lambda text: log.info("%s", text))
+        self._attachment, self.connection = attachment, launched.connection
         return launched
 
-    def drop_lease(self) -> None:
-        lease, self._lease = self._lease, None
-        if lease:
-            lease.close()
+    def detach(self) -> None:
+        attachment, self._attachment = self._attachment, None
+        if attachment:
+            attachment.close()
 
-    async def _renew_lease(self) -> None:
-        """A lease ends with its daemon. The next one may have the kernel."""
-        if not (lease := self._lease):
+    async def _reattach(self) -> None:
+        """An attachment ends with its daemon. The next one may have the kernel."""
+        if not (attachment := self._attachment):
             return
-        while lease.poll():
+        while attachment.poll():
             pass
-        if lease.ended:
-            self.drop_lease()
+        if attachment.ended:
+            self.detach()
             try:
-                await self.take_lease("attach")
+                await self.attach(calls.Attach(self.id))
             except Unreachable:
-                self._lease = lease  # so that the next call tries again
+                self._attachment = attachment  # so that the next call tries again
             except SpaceKernelsError as error:
                 log.info("%s", error.cause)
 
-    async def call(self, name: str, /, **arguments: Any) -> Any:
-        await self._renew_lease()
-        return await self.client.async_call(name, kernel=self.id, **arguments)
+    async def ask(self, call: calls.Call[calls.R]) -> calls.R:
+        await self._reattach()
+        return await self.client.async_ask(call)
 
     async def interrupt(self) -> None:
-        await self.call("signal", number=signal.SIGINT, leaving=False)
+        await self.ask(calls.Signal(self.id, signal.SIGINT, leaving=False))
 
-    async def living(self) -> dict[str, Any] | None:
-        """The kernel's description, unless it has exited or been stopped."""
-        try:
-            description: dict[str, Any] = await self.call("describe")
-        except NotFound:
-            return None
-        return None if description["exited"] else description
+    async def describe(self) -> calls.Description | None:
+        """None once the kernel has been stopped."""
+        with contextlib.suppress(NotFound):
+            return await self.ask(calls.Describe(self.id))
+        return None
 
     async def stop(self) -> None:
         try:
             with contextlib.suppress(NotFound):
-                await self.client.async_call("stop", kernel=self.id)
+                await self.client.async_ask(calls.Stop(self.id))
         finally:
-            self.drop_lease()
+            self.detach()

@@ -3,15 +3,17 @@
 import functools
 import os
 from pathlib import Path
+from typing import get_args
 
 from jupyter_server.extension.application import ExtensionApp
 from jupyter_server.gateway.managers import GatewayMappingKernelManager
 from jupyter_server.serverapp import ServerApp
 from traitlets import Bool
 
-from space_kernels.client.daemon import Client
+from space_kernels.client.daemon import Client, log
+from space_kernels.protocol.calls import State
 from space_kernels.server import compulsory, metrics
-from space_kernels.server.events import News
+from space_kernels.server.events import Events
 from space_kernels.server.fail_closed import fatal_if_compulsory
 from space_kernels.server.forks import Forks
 from space_kernels.server.handlers import ROUTES
@@ -19,11 +21,11 @@ from space_kernels.server.kernels import Kernels
 from space_kernels.server.labels import Place
 from space_kernels.server.mixins import extend, subclass
 from space_kernels.server.renames import Contents
-from space_kernels.server.server_lock import Presence
-from space_kernels.server.session_sync import Keeper
+from space_kernels.server.server_lock import ServerLock
+from space_kernels.server.session_sync import SessionSync
 from space_kernels.server.sessions import Sessions
 from space_kernels.server.specs import Offer, OfferedSpecs
-from space_kernels.server.websocket import PromptConnection
+from space_kernels.server.websocket import NoDelayConnection
 
 _CONNECTION = "kernel_websocket_connection_class"
 
@@ -58,25 +60,26 @@ class SpaceKernels(ExtensionApp):
         if isinstance(server.kernel_manager, GatewayMappingKernelManager):
             return  # its kernels are another machine's
         settings = server.web_app.settings
-        settings[_CONNECTION] = subclass(settings[_CONNECTION], PromptConnection)
+        settings[_CONNECTION] = subclass(settings[_CONNECTION], NoDelayConnection)
 
+        log.parent = server.log  # so that all that the package logs is in the server's log
         client = Client()
-        news = News(client, server.event_logger, self.log)
+        events = Events(client, server.event_logger)
         kernels = extend(server.kernel_manager, Kernels)
-        kernels.set_up_space(client, news)
-        for state in metrics.STATES:
+        kernels.set_up_space(client, events)
+        for state in get_args(State):
             metrics.KERNELS.labels(state).set_function(functools.partial(_count, kernels, state))
 
         root = os.path.realpath(kernels.root_dir)
         place = Place(root, os.environ.get("JUPYTERHUB_SERVER_NAME", ""))
-        presence = Presence(Path(server.runtime_dir))
-        keeper = Keeper(client, kernels, server.session_manager, news, place, presence, self.log)
+        lock = ServerLock(Path(server.runtime_dir))
+        sync = SessionSync(client, kernels, server.session_manager, events, place, lock)
         sessions = self._sessions = extend(server.session_manager, Sessions)
-        sessions.keeper = keeper
+        sessions.sync = sync
         extend(server.contents_manager, Contents).set_up_space(client, kernels, sessions)
         sessions.offer = self._prepare_kernelspecs(server, client)
 
-        forks = Forks(client, kernels, keeper, server.contents_manager)
+        forks = Forks(client, kernels, sync, server.contents_manager)
         parts = {"client": client, "kernels": kernels, "forks": forks}
         self.handlers += [(f"/space-kernels/api/{p}", route, parts) for p, route in ROUTES.items()]
 
@@ -91,7 +94,7 @@ class SpaceKernels(ExtensionApp):
         if not client.shared:
             return None
         specs = extend(server.kernel_spec_manager, OfferedSpecs)
-        specs.offer = Offer(client, self.log, on_installed=choose_default)
+        specs.offer = Offer(client, on_installed=choose_default)
         return specs.offer
 
     async def _start_jupyter_server_extension(self, serverapp: ServerApp) -> None:
@@ -101,7 +104,7 @@ class SpaceKernels(ExtensionApp):
     async def stop_extension(self) -> None:
         """Jupyter calls this before it shuts down the kernels that it still has."""
         if self._sessions:
-            await self._sessions.keeper.close()
+            await self._sessions.sync.close()
 
 
 def _count(kernels: Kernels, state: str) -> int:

@@ -11,8 +11,8 @@ properties:
   action:
     type: string
     description: >
-      started, paused, suspended, resumed, checkpointed, rolled_back, blocked or stopped.
+      started, paused, suspended, resumed, checkpointed, rolled_back, blocked, exited or stopped.
       Later releases may add others.
   state:
     type: string
-    description: running, paused or suspended. After `stopped` it means nothing.
+    description: running, paused, suspended or exited. After `stopped` it means nothing.

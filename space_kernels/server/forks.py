@@ -10,9 +10,10 @@ from jupyter_server.services.contents.manager import ContentsManager
 
 from space_kernels.client.daemon import Client
 from space_kernels.errors import BadInput, NotFound, SpaceKernelsError
+from space_kernels.protocol import calls
 from space_kernels.server.kernels import Kernels
 from space_kernels.server.labels import Session
-from space_kernels.server.session_sync import Keeper
+from space_kernels.server.session_sync import SessionSync
 
 
 class Conflict(SpaceKernelsError):
@@ -21,9 +22,9 @@ class Conflict(SpaceKernelsError):
 
 class Forks:
     def __init__(
-        self, client: Client, kernels: Kernels, keeper: Keeper, contents: ContentsManager
+        self, client: Client, kernels: Kernels, sync: SessionSync, contents: ContentsManager
     ) -> None:
-        self._client, self._kernels, self._keeper = client, kernels, keeper
+        self._client, self._kernels, self._sync = client, kernels, sync
         self._contents = contents
         self._naming = asyncio.Lock()
 
@@ -32,22 +33,22 @@ class Forks:
         source = await self._notebook_of(kernel_id)
         kernel_name = str(self._kernels.get_kernel(kernel_id).kernel_name)
         await self._target(source, path)  # to refuse a bad path before the slow part
-        [fork] = await self._client.async_call("fork", kernel=kernel_id, snapshot=snapshot, count=1)
+        [fork] = await self._client.async_ask(calls.Fork(kernel_id, snapshot))
         try:
             async with self._naming:
                 target = await self._target(source, path)
                 await ensure_async(self._contents.copy(source, target))
             session = Session(str(uuid.uuid4()), target, posixpath.basename(target), "notebook")
-            await self._keeper.give_session(fork, kernel_name, session)
+            await self._sync.give_session(fork, kernel_name, session)
         except BaseException:
             self._kernels.let_go(fork)
             with contextlib.suppress(SpaceKernelsError):
-                await self._client.async_call("stop", kernel=fork)
+                await self._client.async_ask(calls.Stop(fork))
             raise
         return fork, target
 
     async def _notebook_of(self, kernel_id: str) -> str:
-        for session in (await self._keeper.sessions_by_kernel()).get(kernel_id, ()):
+        for session in (await self._sync.sessions_by_kernel()).get(kernel_id, ()):
             saved = await ensure_async(self._contents.file_exists(session.path))
             if saved and session.type == "notebook":
                 return session.path
@@ -57,7 +58,7 @@ class Forks:
         )
 
     async def _is_taken(self, path: str) -> bool:
-        sessions = (await self._keeper.sessions_by_kernel()).values()
+        sessions = (await self._sync.sessions_by_kernel()).values()
         in_use = any(each.path == path for group in sessions for each in group)
         return in_use or bool(await ensure_async(self._contents.exists(path)))
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 from jupyter_server.auth.decorator import authorized
@@ -12,17 +12,24 @@ from tornado import web
 
 from space_kernels.client.daemon import Client
 from space_kernels.errors import BadInput, NotFound, NotPermitted, SpaceKernelsError
+from space_kernels.protocol import calls
 from space_kernels.server import models
 from space_kernels.server.forks import Conflict, Forks
 from space_kernels.server.kernels import Kernels
 
 _STATUSES = {BadInput: 400, NotPermitted: 403, NotFound: 404, Conflict: 409}
+_STATE_CHANGES = {"pause": calls.Pause, "suspend": calls.Suspend, "resume": calls.Resume}
 Body = TypeVar("Body", bound=models.Request)
 Method = TypeVar("Method")
 
 
 def _needs(action: str, resource: str) -> Callable[[Method], Method]:
     return authorized(action, resource)
+
+
+def _guarded(method: Method) -> Method:
+    """Needs a login, and the authorizer's leave to read or write kernels."""
+    return cast(Method, web.authenticated(authorized(cast(Any, method))))
 
 
 class Route(APIHandler):
@@ -66,62 +73,56 @@ class Route(APIHandler):
                 "See space-kernels/api/kernels.",
             )
 
-    async def call(self, name: str, kernel_id: str, /, **arguments: Any) -> Any:
-        self.require_held(kernel_id)
-        return await self._client.async_call(name, kernel=kernel_id, **arguments)
+    async def ask(self, call: calls.KernelCall[calls.R]) -> calls.R:
+        self.require_held(call.kernel)
+        return await self._client.async_ask(call)
 
     async def describe(self, kernel_id: str) -> dict[str, Any]:
-        return models.kernel(await self.call("describe", kernel_id))
+        return models.kernel(await self.ask(calls.Describe(kernel_id)))
 
 
 class KernelList(Route):
-    @web.authenticated
-    @authorized
+    @_guarded
     async def get(self) -> None:
-        described = await self._client.async_call("list") if self._kernels.held() else []
-        self.answer([models.kernel(each) for each in described if self._kernels.holds(each["id"])])
+        described = await self._client.async_ask(calls.List()) if self._kernels.held() else []
+        self.answer([models.kernel(each) for each in described if self._kernels.holds(each.id)])
 
 
 class OneKernel(Route):
-    @web.authenticated
-    @authorized
+    @_guarded
     async def get(self, kernel_id: str) -> None:
         self.answer(await self.describe(kernel_id))
 
 
 class StateChange(Route):
-    @web.authenticated
-    @authorized
+    @_guarded
     async def post(self, kernel_id: str, action: str) -> None:
-        await self.call(action, kernel_id)
+        await self.ask(_STATE_CHANGES[action](kernel_id))
         self.answer(await self.describe(kernel_id))
 
 
 class Snapshots(Route):
-    @web.authenticated
-    @authorized
+    @_guarded
     async def get(self, kernel_id: str) -> None:
-        found = sorted(await self.call("snapshots", kernel_id), key=lambda each: each["created"])
-        self.answer([models.snapshot(each) for each in found])
+        self.require_held(kernel_id)
+        found = await self._client.async_ask(calls.Snapshots(kernel_id))
+        self.answer([models.snapshot(each) for each in sorted(found, key=lambda s: s.created)])
 
-    @web.authenticated
-    @authorized
+    @_guarded
     async def post(self, kernel_id: str) -> None:
         name = self.body(models.Checkpoint).name
-        self.answer(models.snapshot(await self.call("checkpoint", kernel_id, name=name)), 201)
+        self.answer(models.snapshot(await self.ask(calls.Checkpoint(kernel_id, name))), 201)
 
 
 class Rollback(Route):
-    @web.authenticated
-    @authorized
+    @_guarded
     async def post(self, kernel_id: str) -> None:
         snapshot = self.body(models.Rollback).snapshot
-        self.answer({"undo": await self.call("rollback", kernel_id, snapshot=snapshot)})
+        self.answer({"undo": await self.ask(calls.Rollback(kernel_id, snapshot))})
 
 
 class Fork(Route):
-    @web.authenticated
-    @authorized
+    @_guarded
     @_needs("read", "contents")
     @_needs("write", "contents")
     @_needs("write", "sessions")
@@ -133,25 +134,21 @@ class Fork(Route):
 
 
 class Egress(Route):
-    @web.authenticated
-    @authorized
+    @_guarded
     async def get(self, kernel_id: str) -> None:
-        self.answer({"blocked": models.blocked(await self.call("egress_decisions", kernel_id))})
+        self.answer({"blocked": models.blocked(await self.ask(calls.EgressDecisions(kernel_id)))})
 
-    @web.authenticated
-    @authorized
+    @_guarded
     async def post(self, kernel_id: str) -> None:
         change = self.body(models.RuleChange)
-        allow = change.allow is not None
-        rule = change.allow if allow else change.deny
-        await self.call("egress_rule", kernel_id, rule=rule, allow=allow)
+        rule = change.allow or change.deny or ""
+        await self.ask(calls.EgressRule(kernel_id, rule, allow=change.allow is not None))
         self.set_status(204)
         self.finish()
 
 
 class Description(Route):
-    @web.authenticated
-    @authorized
+    @_guarded
     async def get(self) -> None:
         text = Path(__file__).with_name("openapi.yaml").read_bytes()
         self.finish(text, set_content_type="application/yaml")

@@ -15,9 +15,10 @@ from jupyter_server.services.kernels.kernelmanager import MappingKernelManager
 
 from space_kernels.client.daemon import Client
 from space_kernels.errors import NotFound, SpaceKernelsError
+from space_kernels.protocol import calls
 from space_kernels.provisioner import SpaceProvisioner
 from space_kernels.server import metrics
-from space_kernels.server.events import News
+from space_kernels.server.events import Events
 from space_kernels.server.specs import is_sandboxed
 
 # The culler ends in the same `shutdown_kernel` as a user's Shut Down.
@@ -25,11 +26,13 @@ _culling = contextvars.ContextVar("culling", default=False)
 
 
 class Kernels(MappingKernelManager):
-    def set_up_space(self, client: Client, news: News) -> None:
-        self._space_client, self._space_news = client, news
+    def set_up_space(self, client: Client, events: Events) -> None:
+        self._space_client, self._space_events = client, events
         self._last_traffic = datetime.now(UTC)
         self._space_starting: set[str] = set()
-        news.is_ours = lambda kernel_id: kernel_id in self._space_starting or self.holds(kernel_id)
+        events.is_ours = lambda kernel_id: (
+            kernel_id in self._space_starting or self.holds(kernel_id)
+        )
 
     def holds(self, kernel_id: str) -> bool:
         """Whether this is one of the server's kernels, and in a microVM."""
@@ -40,7 +43,7 @@ class Kernels(MappingKernelManager):
         return [kernel_id for kernel_id in self._kernels if self.holds(kernel_id)]
 
     def in_state(self, state: str) -> list[str]:
-        return [each for each in self.held() if self._space_news.states.get(each) == state]
+        return [each for each in self.held() if self._space_events.states.get(each) == state]
 
     def __len__(self) -> int:
         """`shutdown_no_activity_timeout` waits for this to be 0."""
@@ -73,7 +76,7 @@ class Kernels(MappingKernelManager):
             return str(await start(kernel_id=kernel_id, **options))
         kernel_id, began = kernel_id or self.new_kernel_id(**options), time.monotonic()
         with contextlib.suppress(SpaceKernelsError):  # the start itself will say what is wrong
-            await self._space_news.follow()
+            await self._space_events.follow()
         self._space_starting.add(kernel_id)
         try:
             await start(kernel_id=kernel_id, **options)
@@ -106,13 +109,13 @@ class Kernels(MappingKernelManager):
             await asyncio.wrap_future(kernel.ready)
             if finishing := self._pending_kernel_tasks.pop(kernel_id, None):
                 await finishing
-            described = await self._space_client.async_call("describe", kernel=kernel_id)
+            described = await self._space_client.async_ask(calls.Describe(kernel_id))
         except Exception:
             self.let_go(kernel_id)
             raise
-        self._space_news.states[kernel_id] = described["state"]
-        kernel.execution_state = "busy" if described["busy"] else "idle"
-        if described["busy"]:
+        self._space_events.states[kernel_id] = described.state
+        kernel.execution_state = "busy" if described.busy else "idle"
+        if described.busy:
             # The first websocket would wait a minute for the answer, behind the running cell.
             kernel._kernel_info_future = asyncio.get_running_loop().create_future()
             kernel._kernel_info_future.set_result({})
@@ -129,7 +132,7 @@ class Kernels(MappingKernelManager):
         kernel.stop_restarter()
         kernel.cleanup_connection_file()
         kernel.provisioner.detach()
-        self._space_news.states.pop(kernel_id, None)
+        self._space_events.states.pop(kernel_id, None)
 
     def let_all_go(self) -> None:
         for kernel_id in self.held():
@@ -154,16 +157,14 @@ class Kernels(MappingKernelManager):
         if ready and ready.done() and not ready.cancelled() and ready.exception():
             # After a failed restart Jupyter only forgets the kernel, and it would come back.
             with contextlib.suppress(SpaceKernelsError):
-                if not (await self._space_client.async_call("describe", kernel=kernel_id))[
-                    "attached"
-                ]:
-                    await self._space_client.async_call("stop", kernel=kernel_id)
+                if not (await self._space_client.async_ask(calls.Describe(kernel_id))).attached:
+                    await self._space_client.async_ask(calls.Stop(kernel_id))
         shut_down: Any = super().shutdown_kernel
         await ensure_async(shut_down(kernel_id, *arguments, **options))
 
     async def _suspend_idle(self, kernel_id: str) -> None:
         try:
-            await self._space_client.async_call("suspend", kernel=kernel_id)
+            await self._space_client.async_ask(calls.Suspend(kernel_id))
             self.log.info("Kernel %s was suspended instead.", kernel_id)
         except SpaceKernelsError as error:
             self.log.warning("Kernel %s keeps running. %s", kernel_id, error)

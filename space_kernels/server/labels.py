@@ -25,7 +25,7 @@ class Session(msgspec.Struct, frozen=True):
 
 class Note(msgspec.Struct, frozen=True):
     place: Place
-    holder: str  # see presence.py
+    holder: str  # see server_lock.py
     kernel_name: str
     sessions: tuple[Session, ...]
     version: int = _VERSION

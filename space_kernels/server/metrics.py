@@ -2,8 +2,6 @@
 
 from prometheus_client import Counter, Gauge, Histogram
 
-STATES = ("running", "paused", "suspended")
-
 KERNELS = Gauge("space_kernels_server_kernels", "This server's microVM kernels.", ["state"])
 ACTIONS = Counter("space_kernels_server_actions", "What has happened to them.", ["action"])
 START_SECONDS = Histogram(

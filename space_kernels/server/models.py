@@ -1,10 +1,13 @@
 """The JSON of the REST API, as openapi.yaml describes it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
+
+from space_kernels.protocol.calls import Checkpointed, Description, EgressDecision
+from space_kernels.snapshots.manifest import Summary
 
 
 class Request(msgspec.Struct, forbid_unknown_fields=True):
@@ -37,26 +40,24 @@ def _time(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")
 
 
-def kernel(described: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: described[key] for key in ("id", "profile", "state", "vmm", "emulated", "busy")}
+def _fields(source: object, *names: str) -> dict[str, Any]:
+    return {name: getattr(source, name) for name in names}
 
 
-def snapshot(summary: Mapping[str, Any]) -> dict[str, Any]:
-    created = _time(summary["created"])
-    return {
-        "id": summary["id"],
-        "name": summary["name"],
-        "created": created,
-        "size": summary["stored"],
-    }
+def kernel(described: Description) -> dict[str, Any]:
+    return _fields(described, "id", "profile", "state", "vmm", "emulated", "busy")
 
 
-def blocked(decisions: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+def snapshot(taken: Summary | Checkpointed) -> dict[str, Any]:
+    return _fields(taken, "id", "name") | {"created": _time(taken.created), "size": taken.stored}
+
+
+def blocked(decisions: Iterable[EgressDecision]) -> list[dict[str, Any]]:
     """What is still blocked, newest first, and each once."""
     found: dict[str, dict[str, Any]] = {}
-    for each in sorted(decisions, key=lambda decision: decision["time"]):
-        if each["outcome"] == "blocked" and not each["allowed_now"]:
-            count = found.pop(each["what"], {}).get("count", 0) + 1
-            details = {key: each[key] for key in ("what", "reason", "rule", "allowable")}
-            found[each["what"]] = {"time": _time(each["time"]), **details, "count": count}
+    for each in sorted(decisions, key=lambda decision: decision.time):
+        if each.outcome == "blocked" and not each.allowed_now:
+            count = found.pop(each.what, {}).get("count", 0) + 1
+            details = _fields(each, "what", "reason", "rule", "allowable")
+            found[each.what] = {"time": _time(each.time), **details, "count": count}
     return list(reversed(found.values()))

@@ -244,7 +244,7 @@ components:
       properties:
         id: {type: string}
         profile: {type: string}
-        state: {type: string, enum: [running, paused, suspended]}
+        state: {type: string, enum: [running, paused, suspended, exited]}
         vmm: {type: string, examples: [firecracker, qemu]}
         emulated: {type: boolean, description: Emulation is not a security boundary.}
         busy: {type: boolean, description: A request is running or waiting.}

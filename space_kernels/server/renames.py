@@ -8,8 +8,9 @@ from jupyter_core.utils import ensure_async
 from jupyter_server.services.contents.manager import ContentsManager
 from jupyter_server.utils import ApiPath, to_os_path
 
+from space_kernels.base.tasks import Job
 from space_kernels.client.daemon import Client
-from space_kernels.server.errand import Errand
+from space_kernels.protocol import calls
 from space_kernels.server.kernels import Kernels
 from space_kernels.server.sessions import Sessions
 
@@ -27,8 +28,8 @@ class Contents(ContentsManager):
         old, new = path.strip("/"), model.get("path", path).strip("/")
         result = await ensure_async(super().update(model, path))
         if old != new and self._space_client.may_have_kernels():
-            failure = f"Kernels could not follow {old!r} to {new!r}."
-            await Errand(lambda: self._follow(old, new), failure, self.log).wait()
+            what = f"Making kernels follow {old!r} to {new!r}"
+            await Job(what, lambda: self._follow(old, new), longest_pause=None).now()
         return result
 
     async def _follow(self, old: str, new: str) -> None:
@@ -42,4 +43,4 @@ class Contents(ContentsManager):
         source, target = (to_os_path(ApiPath(each), kernels.root_dir) for each in (old, new))
         if os.path.isdir(target):
             client = self._space_client
-            await client.async_call("moved", old=source, new=target, porter=client.porter_name)
+            await client.async_ask(calls.Moved(source, target, client.file_server_name))

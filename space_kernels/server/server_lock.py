@@ -1,6 +1,6 @@
 """Tells whether the server that holds a kernel still runs.
 
-The lease cannot: when the daemon restarts, every kernel is without one for a moment.
+An attachment cannot: when the daemon restarts, every kernel is without one for a moment.
 """
 
 import fcntl
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 
-class Presence:
+class ServerLock:
     """A locked file for each server. The lock ends with the process, however that ends."""
 
     def __init__(self, folder: Path) -> None:

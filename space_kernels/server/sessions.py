@@ -1,22 +1,22 @@
-"""The server's session manager, which lets the keeper act before it answers."""
+"""The server's session manager, which brings sessions and kernels in step before it answers."""
 
 from typing import Any
 
 from jupyter_server.services.sessions.sessionmanager import SessionManager
 
 from space_kernels.server.kernels import Kernels
-from space_kernels.server.session_sync import Keeper
+from space_kernels.server.session_sync import SessionSync
 from space_kernels.server.specs import Offer
 
 
 class Sessions(SessionManager):
-    keeper: Keeper
+    sync: SessionSync
     offer: Offer | None = None
 
     async def catch_up(self) -> None:
         if self.offer:  # first, since taking up a kernel needs its kernelspec
             await self.offer.wait()
-        await self.keeper.errand.wait()
+        await self.sync.job.now()
 
     async def list_sessions(self) -> Any:
         await self.catch_up()
@@ -37,5 +37,5 @@ class Sessions(SessionManager):
         """Before the answer, so that a server that is killed just after it loses nothing."""
         assert isinstance(self.kernel_manager, Kernels)
         if self.kernel_manager.holds(session["kernel"]["id"]):
-            await self.keeper.errand.wait()
+            await self.sync.job.now()
         return session

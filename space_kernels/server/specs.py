@@ -1,15 +1,15 @@
 """Recognises our kernelspecs, and installs those that a system daemon offers."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from jupyter_client.kernelspec import KernelSpecManager
 
+from space_kernels.base.tasks import Job
 from space_kernels.client.daemon import Client
 from space_kernels.config import kernelspecs
-from space_kernels.server.errand import Errand
+from space_kernels.protocol import calls
 
 
 def is_sandboxed(metadata: Mapping[str, Any]) -> bool:
@@ -18,16 +18,14 @@ def is_sandboxed(metadata: Mapping[str, Any]) -> bool:
 
 
 class Offer:
-    def __init__(
-        self, client: Client, log: logging.Logger, on_installed: Callable[[], None]
-    ) -> None:
+    def __init__(self, client: Client, on_installed: Callable[[], None]) -> None:
         self._client, self._on_installed, self.installed = client, on_installed, False
         self.folders: dict[str, str] = {}  # by the kernelspec's name
-        self.errand = Errand(self._install, "The microVM kernels are not on offer yet.", log)
+        self._job = Job("Offering the microVM kernels", self._install, longest_pause=None)
 
     async def _install(self) -> None:
         if not self.installed:
-            specs = await self._client.async_call("kernelspecs")
+            specs = await self._client.async_ask(calls.Kernelspecs())
             await asyncio.to_thread(kernelspecs.install, specs)
             names = [f"space-{profile}" for profile in specs]
             self.folders = {name.lower(): str(kernelspecs.folder() / name) for name in names}
@@ -36,7 +34,7 @@ class Offer:
 
     async def wait(self) -> None:
         if not self.installed:
-            await self.errand.wait()
+            await self._job.now()
 
 
 class OfferedSpecs(KernelSpecManager):

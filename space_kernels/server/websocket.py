@@ -5,7 +5,7 @@ from typing import Any
 from jupyter_server.services.kernels.connection.base import BaseKernelWebsocketConnection
 
 
-class PromptConnection(BaseKernelWebsocketConnection):
+class NoDelayConnection(BaseKernelWebsocketConnection):
     def connect(self) -> Any:
         # A cell's answer is several small messages, and Nagle's algorithm holds all but the first
         # until the browser's delayed acknowledgement, 40 ms later.

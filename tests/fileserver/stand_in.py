@@ -1,4 +1,4 @@
-"""A real porter that enlists with a test's socket: `stand_in.py SOCKET LINGER [UID FOLDER]`.
+"""A real file server that enlists with a test's socket: `stand_in.py SOCKET LINGER [UID FOLDER]`.
 
 With a uid it runs as that user, and FOLDER is a file system that only it can see.
 """
@@ -6,7 +6,7 @@ With a uid it runs as that user, and FOLDER is a file system that only it can se
 import socket
 import sys
 
-from space_kernels.fileserver.main import Porter
+from space_kernels.fileserver.main import FileServer
 from tests.fileserver.container import move_in
 
 
@@ -18,7 +18,7 @@ def main(address, linger, uid=None, folder=None):
 
     if uid:
         move_in(int(uid), folder)
-    Porter(socket.socket(fileno=0), enlist, lambda: float(linger)).run()
+    FileServer(socket.socket(fileno=0), enlist, lambda: float(linger)).run()
 
 
 if __name__ == "__main__":

@@ -138,6 +138,6 @@ def test_a_client_class_that_somebody_chose_is_kept():
         pass
 
     manager = KernelManager(client_factory=Chosen)
-    fast_ready.use_prompt_clients(manager)
+    fast_ready.use_fast_ready_clients(manager)
 
     assert manager.client_factory is Chosen

@@ -20,7 +20,7 @@ class Connection(ZMQChannelsWebsocketConnection):
 
 c.ServerApp.kernel_websocket_connection_class = Connection
 """
-IMPATIENT = "import space_kernels.server.errand as errand; errand.PATIENCE_SECONDS = 0.1"
+IMPATIENT = "import space_kernels.base.tasks as tasks; tasks.PATIENCE_SECONDS = 0.1"
 
 
 def test_an_unused_extension_starts_no_daemon_and_only_makes_websockets_prompt(tmp_path):
@@ -59,7 +59,8 @@ def test_a_system_daemon_that_is_down_is_reported_once(tmp_path):
             assert "python3" in server.call("GET", "api/kernelspecs")["kernelspecs"]
             assert not server.sessions()
 
-        assert server.log.count("not on offer yet") == 1 and "Traceback" not in server.log
+        assert server.log.count("Offering the microVM kernels failed") == 1
+        assert "Traceback" not in server.log
 
 
 @pytest.mark.slow

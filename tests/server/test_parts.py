@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from space_kernels.protocol.calls import EgressDecision
 from space_kernels.server import models
 from space_kernels.server.labels import Note, Place, Session, fitted, read_note, with_note
 from space_kernels.server.renames import renamed
@@ -50,7 +51,7 @@ def test_a_note_with_too_many_consoles_keeps_its_notebook():
 def test_blocked_connections_are_counted_and_newest_first():
     rest = {"reason": "", "rule": None, "allowable": False}
     decisions = [
-        {"time": time, "what": what, "outcome": outcome, "allowed_now": allowed_now, **rest}
+        EgressDecision(time, outcome, what, allowed_now=allowed_now, **rest)
         for time, (what, outcome, allowed_now) in enumerate(
             [
                 ("a", "blocked", False),

@@ -46,12 +46,12 @@ def as_uid(uid, work):
 
 
 class UsersKernel(Frontend):
-    def __init__(self, user, kernel_id, lease):
-        self.user, self.id, self.lease = user, kernel_id, lease
+    def __init__(self, user, kernel_id, attachment):
+        self.user, self.id, self.attachment = user, kernel_id, attachment
         try:
-            self.connection = lease.result()["connection"]
+            self.connection = attachment.result()["connection"]
         except BaseException:
-            lease.close()
+            attachment.close()
             raise
         super().__init__(self.connection)
 
@@ -64,7 +64,7 @@ class UsersKernel(Frontend):
 
     def close(self):
         super().close()
-        self.lease.close()
+        self.attachment.close()
 
 
 class User(Client):
@@ -80,7 +80,7 @@ class User(Client):
         }
         with mock.patch.dict(os.environ, self.variables):
             super().__init__()
-        self.porter = None  # it would have this process's uid
+        self.file_server = None  # it would have this process's uid
         self._kernels = host.users_kernels
 
     def _connect(self):
@@ -90,17 +90,19 @@ class User(Client):
         with socket.socket(socket.AF_UNIX) as connection:
             return as_uid(self.uid, lambda: connection.connect_ex(str(path))) == 0
 
-    def _lease(self, call, kernel, **arguments):
-        lease = self.open(call, kernel=kernel, **arguments)
-        return self._kernels.enter_context(contextlib.closing(UsersKernel(self, kernel, lease)))
+    def _attachment(self, call, kernel, **arguments):
+        attachment = self.open(call, kernel=kernel, **arguments)
+        return self._kernels.enter_context(
+            contextlib.closing(UsersKernel(self, kernel, attachment))
+        )
 
     def start(self, profile="small", cwd="/", kernel=None, **options):
         launch, key = launch_request(self, cwd, {}), secrets.token_hex(16)
         kernel = kernel or str(uuid.uuid4())
-        return self._lease("start", kernel, key=key, profile=profile, launch=launch, **options)
+        return self._attachment("start", kernel, key=key, profile=profile, launch=launch, **options)
 
     def attach(self, kernel):
-        return self._lease("attach", kernel)
+        return self._attachment("attach", kernel)
 
 
 class SystemHost(Host):

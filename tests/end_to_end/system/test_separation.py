@@ -46,7 +46,7 @@ def test_no_call_reaches_another_users_kernel(ada, bob):
 def test_a_kernel_id_names_a_different_kernel_for_each_user(ada, bob):
     hers = ada.start(kernel="same", lasting=True)
     hers.run("x = 41")
-    hers.lease.close()
+    hers.attachment.close()
 
     his = bob.start(kernel="same")
 

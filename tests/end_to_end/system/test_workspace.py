@@ -36,7 +36,7 @@ class Visitor:
         print(json.dumps(expression), file=self.process.stdin, flush=True)
         return json.loads(self.process.stdout.readline())
 
-    def porters(self):
+    def file_servers(self):
         return [
             each
             for each in psutil.process_iter(["cmdline", "environ"])
@@ -48,14 +48,14 @@ class Visitor:
         with self.process:
             self.process.kill()
 
-    def kill_porters(self):
-        for porter in self.porters():
-            porter.kill()
-            wait_for_exit(porter.pid)
+    def kill_file_servers(self):
+        for file_server in self.file_servers():
+            file_server.kill()
+            wait_for_exit(file_server.pid)
 
     def close(self):
         self.kill()
-        self.kill_porters()
+        self.kill_file_servers()
 
 
 @pytest.fixture
@@ -66,21 +66,21 @@ def visit(system, ada):
 
 
 @pytest.mark.lanes("process")
-def test_a_client_keeps_one_porter_with_its_own_uid_which_outlives_it(system, visit):
+def test_a_client_keeps_one_file_server_with_its_own_uid_which_outlives_it(system, visit):
     visitor = visit()
     visitor("(first := Notebook('python'), Notebook('python'))")
-    (porter,) = visitor.porters()
-    assert porter.uids().real == UID
+    (file_server,) = visitor.file_servers()
+    assert file_server.uids().real == UID
 
-    visitor.kill_porters()
+    visitor.kill_file_servers()
     assert visitor("first.manager.is_alive()")
-    (porter,) = visitor.porters()
+    (file_server,) = visitor.file_servers()
 
     system.stop_daemon()
     system.start_daemon()
     assert visitor("Notebook('python').value('6 * 7')") == 42
     visitor.kill()
-    assert visitor.porters() == [porter]
+    assert visitor.file_servers() == [file_server]
 
 
 @pytest.mark.lanes("process")
@@ -92,9 +92,9 @@ def test_a_kernel_follows_a_rename_in_its_own_server_only(visit):
         "Client().call('moved', old=os.path.abspath('old'), new=os.path.abspath('new'), porter={})"
     )
 
-    visitor(moved.format("'another server/porter'"))  # which has no `new` to serve
+    visitor(moved.format("'another server/digest'"))  # which has no `new` to serve
     visitor("os.rename('old', 'new')")
-    visitor(moved.format("Client().porter_name"))
+    visitor(moved.format("Client().file_server_name"))
 
     visitor("kernel.manager.restart_kernel(now=True, cwd='new/sub')")
     assert visitor("kernel.value('os.getcwd()', 'import os')") == f"{visitor.home}/old/sub"
@@ -107,8 +107,8 @@ def test_a_cell_has_the_users_files_and_rights_and_outlasts_the_server_and_its_c
 ):
     visitor = visit()
     kernel = visitor("(kernel := Notebook('python', space={'lasting': True})).id")
-    (porter,) = visitor.porters()
-    inside = Path(f"/proc/{porter.pid}/root{visitor.home}")
+    (file_server,) = visitor.file_servers()
+    inside = Path(f"/proc/{file_server.pid}/root{visitor.home}")
 
     assert visitor("kernel.attempt('open(\"roots\").read()').error") == "PermissionError"
     cell = (
@@ -127,7 +127,7 @@ def test_a_cell_has_the_users_files_and_rights_and_outlasts_the_server_and_its_c
 
     with contextlib.closing(ada.open("watch")) as news:
         news.result()
-        visitor.kill_porters()
+        visitor.kill_file_servers()
         while (line := news.poll()) is None or line["action"] != "suspended":
             assert not news.ended
             if line is None:
