@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from guest import network
 from guest.loop import Loop
 from guest.mount.session import FuseSession, mount_options, widen_readahead
 
@@ -38,6 +37,13 @@ def mount(source: str, target: str, kind: str, options: str = "", flags: int = 0
 
 def bind(source: str, target: str) -> None:
     mount(source, target, "", flags=_MS_BIND | _MS_REC)
+
+
+def _ip(*words: str) -> None:
+    """The one on the agent's disk, since the image need not have any."""
+    done = subprocess.run(["/usr/bin/busybox", "ip", *words], capture_output=True, text=True)
+    if done.returncode:
+        raise OSError(done.stderr.strip())
 
 
 def _replace_in_image(path: str, text: str) -> None:
@@ -98,7 +104,7 @@ class MicroVm:
         self._made_for_workspace: list[str] = []
         shutil.copy(Path(__file__).with_name("launcher.py"), self.launcher)
         socket.sethostname("space")
-        network.bring_up(b"lo")  # the debugger and forked children need it
+        _ip("link", "set", "lo", "up")  # the debugger and forked children need it
 
         # The agent must still answer when a cell takes all the memory, processes or CPUs.
         (_CGROUP.parent / "cgroup.subtree_control").write_text("+memory +pids +cpu")
@@ -160,7 +166,10 @@ class MicroVm:
             os.rmdir(folder)
 
     def join_network(self, address: str, netmask: str, gateway: str, certificate: str) -> None:
-        network.configure(address, netmask, gateway)
+        Path("/proc/sys/net/ipv6/conf/eth0/disable_ipv6").write_text("1")
+        _ip("address", "add", f"{address}/{netmask}", "broadcast", "+", "dev", "eth0")
+        _ip("link", "set", "eth0", "up")
+        _ip("route", "add", "default", "via", gateway)
         _replace_in_image("/etc/resolv.conf", f"nameserver {gateway}\n")
         bundle = Path(ROOT + _BUNDLE)
         roots = bundle.read_text(errors="replace") if bundle.exists() else ""

@@ -7,8 +7,7 @@ TAP_MAC = "06:00:c6:13:ff:01"
 GUEST_MAC = "06:00:c6:13:ff:02"
 
 # 198.18.0.0/15 is set aside for benchmarks (RFC 2544), so it hides no real server.
-GATEWAY_ADDRESS = "198.19.255.1"
-RESOLVER_ADDRESS = GATEWAY_ADDRESS
+GATEWAY_ADDRESS = "198.19.255.1"  # and the resolver's
 GUEST_ADDRESS = "198.19.255.2"
 PREFIX_LENGTH = 30
 NETMASK = str(IPv4Network((0, PREFIX_LENGTH)).netmask)

@@ -9,49 +9,12 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 
 from space_kernels.base import programs
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.netns import layout
 
-_HELPER = Path(__file__).with_name("helper.py")
 _HELPER_SECONDS = 120
 _PACKAGES = {"nft": "nftables", "nsenter": "util-linux"}
-
-# Everything is redirected, since only a packet that arrives here can be rejected at once.
-_FIREWALL = f"""
-table ip capture {{
-    chain prerouting {{
-        type nat hook prerouting priority -100;
-        meta l4proto tcp redirect to :{layout.PROXY_PORT}
-        redirect
-    }}
-}}
-table ip guard {{
-    chain input {{
-        type filter hook input priority 0; policy drop;
-        ct state established,related accept
-        tcp dport {layout.PROXY_PORT} accept
-        udp dport {layout.DNS_PORT} accept
-        meta l4proto tcp reject with tcp reset
-        reject
-    }}
-    chain forward {{
-        type filter hook forward priority 0; policy drop;
-    }}
-}}
-"""
-
-_PLAN = {
-    "firewall": _FIREWALL,
-    "tap": layout.TAP,
-    "mac": layout.TAP_MAC,
-    "address": layout.GATEWAY_ADDRESS,
-    "netmask": layout.NETMASK,
-    "proxy_port": layout.PROXY_PORT,
-    "dns_port": layout.DNS_PORT,
-}
 
 _OFFLINE = "Profiles without network access still run."
 _FAILURES = {
@@ -133,7 +96,7 @@ class _Helper:
             self._stop()
             ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             with theirs:
-                command = [sys.executable, "-I", "-S", str(_HELPER)]
+                command = [sys.executable, "-P", "-m", "space_kernels.netns.helper"]
                 process = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
             ours.settimeout(_HELPER_SECONDS)
             self._running = process, ours
@@ -211,7 +174,7 @@ class Namespaces:
 
     async def create(self) -> Namespace:
         nsenter = _program("nsenter")
-        request = {"op": "create", "nft": _program("nft"), **_PLAN}
+        request = {"op": "create", "nft": _program("nft")}
         return Namespace(self._helper, nsenter, await self._helper.ask(request))
 
     async def adopt(self, pid: int) -> Namespace:
@@ -225,7 +188,7 @@ class Namespaces:
                     undo.callback(os.close, handles[-1])
                 elif kind == "net":
                     raise OSError("it has no network namespace of its own")
-            listeners = await self._helper.ask({"op": "listen", **_PLAN}, handles)
+            listeners = await self._helper.ask({"op": "listen"}, handles)
             undo.pop_all()
         return Namespace(self._helper, nsenter, [*listeners, *handles])
 

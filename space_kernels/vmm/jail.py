@@ -6,23 +6,20 @@ that shows single files of the VM's folder, and that folder stays the daemon's a
 
 import contextlib
 import dataclasses
-import fcntl
 import os
 import re
 import secrets
 import stat
-import struct
 import tempfile
 import threading
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from space_kernels.base import libc
 from space_kernels.base.paths import Paths
 from space_kernels.base.units import MIB
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.netns import helper as net
-from space_kernels.netns import layout
 from space_kernels.vmm import base, cgroups, mounts, process
 
 UIDS = 2**16
@@ -112,13 +109,12 @@ def _furnish(root: Path, folder: Path, uid: int, shared: Sequence[str], own: Seq
 
 def _enter_network(setting: base.Setting, uid: int) -> None:
     if not setting.namespace:
-        net.check(net.libc.unshare(net.CLONE_NEWNET))
+        libc.call("unshare", libc.CLONE_NEWNET)
         return
-    net.check(net.libc.setns(setting.namespace.pass_fds[0], net.CLONE_NEWNET))
-    with open("/dev/net/tun", "r+b", buffering=0) as tun:
-        request = struct.pack("16sH22x", layout.TAP.encode(), net.IFF_TAP | net.IFF_NO_PI)
-        fcntl.ioctl(tun, net.TUNSETIFF, request)
-        fcntl.ioctl(tun, net.TUNSETOWNER, uid)
+    from space_kernels.netns import tap  # pyroute2 is slow to load, and only a jail needs it here
+
+    libc.call("setns", setting.namespace.pass_fds[0], libc.CLONE_NEWNET)
+    tap.give_to(uid)
 
 
 def take_back(folder: Path, names: Sequence[str]) -> None:

@@ -4,24 +4,23 @@ import ctypes
 import os
 from pathlib import Path
 
-from space_kernels.netns.helper import check, libc
+from space_kernels.base import libc
 
-_CLONE_FS, _CLONE_NEWNS = 0x200, 0x20000
 _RDONLY, _NOSUID, _NODEV, _NOEXEC, _REMOUNT = 1, 2, 4, 8, 32
 _BIND, _REC, _SLAVE = 0x1000, 0x4000, 0x80000
 
 
 def _mount(source: Path | str, target: Path, flags: int, kind: str = "", options: str = "") -> None:
     words = map(os.fsencode, (source, target, kind))
-    check(libc.mount(*words, ctypes.c_ulong(flags), options.encode()))
+    libc.call("mount", *words, ctypes.c_ulong(flags), options.encode())
 
 
 def detach_thread(start_from: int | None = None) -> None:
     """Give this thread, for good, a copy of its mounts or of those in another namespace."""
     if start_from is not None:
-        check(libc.unshare(_CLONE_FS))
-        check(libc.setns(start_from, _CLONE_NEWNS))
-    check(libc.unshare(_CLONE_NEWNS))
+        libc.call("unshare", libc.CLONE_FS)
+        libc.call("setns", start_from, libc.CLONE_NEWNS)
+    libc.call("unshare", libc.CLONE_NEWNS)
     _mount("", Path("/"), _REC | _SLAVE)
 
 

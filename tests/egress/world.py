@@ -159,7 +159,7 @@ class Loop:
 
 def plug_in(namespace, folder):
     """A place that stands in for a VM. A veth pair takes the name and address of the tap."""
-    guest = Place(folder / "guest.resolv.conf", layout.RESOLVER_ADDRESS)
+    guest = Place(folder / "guest.resolv.conf", layout.GATEWAY_ADDRESS)
     lines = [
         f"link delete {layout.TAP}",
         # Linux is up to a second late in starting a pair whose ends have the same index.

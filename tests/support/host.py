@@ -52,7 +52,7 @@ ALL_SMALL = _profiles(SMALL)
 
 
 def is_helper(process):
-    return any("netns/helper.py" in word for word in process.cmdline())
+    return "space_kernels.netns.helper" in process.cmdline()
 
 
 class ClientOfOurDaemon(Client):
