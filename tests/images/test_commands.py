@@ -25,7 +25,6 @@ def ids(host):
     return {image["name"]: image["id"] for image in host.cli_json("image", "list")}
 
 
-@pytest.mark.slow
 def test_a_failed_build_shows_its_output_and_keeps_the_old_image(own):
     before = ids(own)
 
@@ -60,7 +59,6 @@ def test_an_exported_image_imports_with_no_build_tools_unless_it_is_damaged(own)
         assert not list(other.paths.images.glob("*/root.disk"))
 
 
-@pytest.mark.slow
 def test_an_oci_archive_becomes_an_image_that_runs(own, tmp_path):
     script = """
         unsquashfs -q -n -no-xattrs -d root -excludes "$0" dev

@@ -21,6 +21,7 @@ from space_kernels.images.build import SEARCH_PATH
 from space_kernels.vmm import base, host, qemu, release
 from tests.kvm_host import parts
 from tests.support.cache import CACHE, LIBRARY, REPOSITORY, RESULTS, link_images
+from tests.upgrade import released
 
 MEMORY = "8G"
 # check=off: QEMU would list each of the real processor's features that it cannot emulate.
@@ -71,9 +72,10 @@ def stage(folder, arguments):
         (folder / "site/space_kernels-0.dist-info" / name).write_text(installed.read_text(name))
     if "tests.bench" in arguments:
         stage_image_packages(folder / "packages")
-    if runs_slow_tests(arguments):  # only they need it
+    if runs_slow_tests(arguments):  # only they need these
         weed = shutil.which("weed") or Path(sys.executable).with_name("weed")
         files.link_or_copy(Path(weed), folder / "bin/weed")
+        shutil.copytree(released.install(), folder / "repo" / released.SITE.relative_to(REPOSITORY))
     for program in parts.release_programs():
         files.link_or_copy(program, folder / "bin" / program.name)
     (folder / "command").write_text(

@@ -54,7 +54,7 @@ def test_a_detached_kernel_is_woken_from_another_process(host, begin):
 
 
 @pytest.mark.vm
-@pytest.mark.slow
+@pytest.mark.slow("firecracker")
 def test_a_rollback_can_be_undone_and_ends_a_running_cell(begin):
     kernel = begin("small")
     kernel.run("x = 1")
@@ -73,7 +73,7 @@ def test_a_rollback_can_be_undone_and_ends_a_running_cell(begin):
 
 
 @pytest.mark.vm
-@pytest.mark.slow
+@pytest.mark.slow("firecracker")
 def test_forks_end_with_their_client_unless_asked_to_last(host, begin):
     parent = begin("small")
     code = f"""
@@ -97,7 +97,7 @@ sys.stdin.read()
 
 
 @pytest.mark.vm
-@pytest.mark.slow
+@pytest.mark.slow("firecracker")
 def test_a_handle_carries_on_with_the_next_daemon(host, begin):
     kernel = begin("small")
     kernel.run("x = 41")
@@ -109,7 +109,7 @@ def test_a_handle_carries_on_with_the_next_daemon(host, begin):
 
 
 @pytest.mark.vm
-@pytest.mark.slow
+@pytest.mark.slow("firecracker")
 def test_a_fork_that_is_cancelled_leaves_no_kernel(host, begin):
     async def main():
         kernel = await space_kernels.async_attach(parent.id)
@@ -205,7 +205,7 @@ def test_a_start_that_is_wider_than_its_profile_or_malformed_is_refused(
 
 
 @pytest.mark.vm
-@pytest.mark.slow("qemu", "firecracker")
+@pytest.mark.slow("firecracker")
 def test_limits_narrow_the_workspace_and_the_network_for_good(host, begin):
     fetch = "import urllib.request as u; u.urlopen('http://{}.test').status"
     with host.also(f'[profiles.wide]\n{SMALL}pool = 0\nallow = ["allowed.test", "twin.test"]\n'):

@@ -51,7 +51,6 @@ def test_a_daemon_that_never_answers_does_not_hold_the_server_up(tmp_path):
             assert b"/v1/list" in probed.recv(99) + asked.recv(99)
 
 
-@pytest.mark.slow
 def test_a_system_daemon_that_is_down_is_reported_once(tmp_path):
     env = environment_under(tmp_path) | {"SPACE_KERNELS_SOCKET": str(tmp_path / "absent")}
     with Server(env, tmp_path) as server:
@@ -63,7 +62,6 @@ def test_a_system_daemon_that_is_down_is_reported_once(tmp_path):
         assert "Traceback" not in server.log
 
 
-@pytest.mark.slow
 def test_a_server_with_a_gateway_is_left_as_it_is(tmp_path):
     config = "c.GatewayClient.url = 'http://127.0.0.1:1'"
     with Server(environment_under(tmp_path), tmp_path, config) as server:

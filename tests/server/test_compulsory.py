@@ -43,7 +43,7 @@ def test_no_host_kernel_or_terminal_can_be_started(serve, tmp_path):
     assert page.value("1") == 1 and not (tmp_path / "ran").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.slow("qemu")
 def test_the_default_kernel_is_in_a_microvm(serve):
     assert serve(COMPULSORY).call("GET", "api/kernelspecs")["default"] == "space-python"
     server = serve(COMPULSORY + f"c.MappingKernelManager.default_kernel_name = {SMALL!r}")
@@ -53,7 +53,6 @@ def test_the_default_kernel_is_in_a_microvm(serve):
     assert server.call("GET", f"{API}kernels/{session['kernel']['id']}")["profile"] == "small"
 
 
-@pytest.mark.slow
 def test_jupyterlab_cannot_install_packages_on_the_host(tmp_path):
     with Server(environment_under(tmp_path), tmp_path, COMPULSORY, lab=True) as server:
         page = server.request("GET", "lab").text

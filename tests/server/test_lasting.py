@@ -101,7 +101,6 @@ def test_a_kernel_follows_its_notebook_and_its_folder_through_renames(server):
 
 
 @pytest.mark.vm
-@pytest.mark.slow("qemu", "firecracker")
 def test_files_are_written_to_the_renamed_folder_even_after_restarts(server, tmp_path):
     page = server.open("old/a.ipynb", SMALL)
 
@@ -134,7 +133,7 @@ def test_two_servers_on_one_folder_keep_their_own_kernels_until_one_leaves(serve
     assert first.open("both.ipynb").value("x") == "first"
 
 
-@pytest.mark.slow
+@pytest.mark.slow("qemu")
 def test_another_folder_or_another_named_server_leaves_a_kernel_alone(serve, tmp_path):
     server = serve()
     server.open("sub/a.ipynb", SMALL)
@@ -158,7 +157,7 @@ def test_local_kernels_and_kernels_with_no_session_end_with_the_server(server, h
     assert server.call("GET", "api/kernels") == []
 
 
-@pytest.mark.slow
+@pytest.mark.slow("qemu")
 def test_a_kernel_that_jupyter_starts_afresh_lasts_too(server, host):
     page = server.open("a.ipynb", SMALL)
     server.restart()
@@ -173,7 +172,7 @@ def test_a_kernel_that_jupyter_starts_afresh_lasts_too(server, host):
     assert server.open("a.ipynb").value("x") == 41
 
 
-@pytest.mark.slow
+@pytest.mark.slow("qemu")
 def test_a_kernel_whose_kernelspec_is_gone_is_kept_and_named_in_the_log(serve, host):
     with host.also(f"[profiles.brief]\n{SMALL_SHAPE}pool = 0\n"):
         server = serve()
@@ -186,7 +185,7 @@ def test_a_kernel_whose_kernelspec_is_gone_is_kept_and_named_in_the_log(serve, h
     assert f"Kernel {page.id} is left where it is. The kernelspec 'space-brief'" in server.log
 
 
-@pytest.mark.slow
+@pytest.mark.slow("qemu")
 def test_a_start_that_fails_says_why_and_the_server_can_still_stop(serve, tmp_path):
     stanza = {"provisioner_name": "space-provisioner", "config": {"profile": "absent"}}
     plant_kernelspec(tmp_path, "absent", metadata={"kernel_provisioner": stanza})
@@ -199,7 +198,7 @@ def test_a_start_that_fails_says_why_and_the_server_can_still_stop(serve, tmp_pa
     server.stop()
 
 
-@pytest.mark.slow
+@pytest.mark.slow("qemu")
 def test_the_administrators_own_managers_still_serve(serve):
     server = serve(OWN_MANAGERS)
     server.open("a.ipynb", SMALL).run("import os; x = os.environ['WANTED']")
@@ -246,7 +245,6 @@ def test_a_cell_runs_to_its_end_without_a_server_and_the_kernel_then_suspends(
 
 
 @pytest.mark.vm
-@pytest.mark.slow("qemu", "firecracker")
 def test_a_server_keeps_its_kernel_when_the_daemon_restarts_beside_another_server(serve, host):
     first, second = serve(), serve()
     page = first.open("a.ipynb", SMALL)

@@ -130,21 +130,23 @@ class Host:
         finally:
             self.client.call("rename_cpu", name=real)
 
-    def start_daemon(self):
-        self.paths.state.mkdir(exist_ok=True)
-        self.client, call, env = ClientOfOurDaemon(self.paths), operator.call, self.env
+    def python(self, *arguments, variables=(), **options):
+        """Starts a Python where the daemon runs, and with its environment."""
+        call, env = operator.call, self.env
         if self.world:
             call, env = self.world.host.call, self.world.environment() | self.variables
             env |= {"PIP_INDEX_URL": f"https://{INDEX_LOGIN}@index.test/private/"}
+        command = [sys.executable, *arguments]
+        return call(subprocess.Popen, command, cwd=REPOSITORY, env=env | dict(variables), **options)
+
+    def spawn_daemon(self, **pipes):
+        return self.python("-m", "tests.support.daemon", self.lane, **pipes)
+
+    def start_daemon(self):
+        self.paths.state.mkdir(exist_ok=True)
+        self.client = ClientOfOurDaemon(self.paths)
         with self.paths.log.open("ab") as log:
-            self.daemon = call(
-                subprocess.Popen,
-                [sys.executable, "-m", "tests.support.daemon", self.lane],
-                cwd=REPOSITORY,
-                env=env,
-                stdout=subprocess.PIPE,
-                stderr=log,
-            )
+            self.daemon = self.spawn_daemon(stdout=subprocess.PIPE, stderr=log)
         with self.daemon.stdout:
             assert self.daemon.stdout.readline() == b"ready\n", self.paths.log.read_text()
 

@@ -88,7 +88,6 @@ def test_a_jail_with_no_network_has_none_and_the_daemon_follows_no_link_in_it(tm
 
 
 @pytest.mark.lanes("firecracker")
-@pytest.mark.slow
 def test_a_daemon_stays_within_a_delegated_cgroup_and_the_next_clears_up_after_it(host, tmp_path):
     (unit := tmp_path / f"unit-{os.getpid()}").mkdir()
     delegated = cgroups.find_tree().mount / cgroups.create(unit, {})

@@ -13,8 +13,7 @@ from tests.support.events import wait_for_exit
 from tests.support.seaweed import Seaweed
 from tests.support.system import User
 
-pytestmark = pytest.mark.vm
-slow = pytest.mark.slow
+pytestmark = [pytest.mark.vm, pytest.mark.slow("firecracker")]
 
 # Each run of the kernel, on whichever host, leaves its mark in the shared workspace.
 TICKER = """
@@ -57,7 +56,6 @@ def is_stopped(pid):
     return psutil.Process(pid).status() == psutil.STATUS_STOPPED
 
 
-@slow("firecracker")
 def test_a_kernel_moves_to_a_host_without_its_image_and_back(fleet, host, tmp_path):
     a, b = fleet()
     a.client.call("secret_set", name="TOKEN", value=b"s3cr3t".hex())
@@ -87,7 +85,6 @@ def test_a_kernel_moves_to_a_host_without_its_image_and_back(fleet, host, tmp_pa
     a.gate.until(lambda: notebook.id not in b.listed())
 
 
-@slow
 def test_a_kill_during_the_upload_or_the_download_loses_nothing(fleet, tmp_path):
     a, b = fleet()
     with a.start(tmp_path) as notebook:
@@ -108,7 +105,6 @@ def test_a_kill_during_the_upload_or_the_download_loses_nothing(fleet, tmp_path)
         assert moved.value("hash(x)") == digest
 
 
-@slow
 def test_a_kernel_with_no_client_is_handed_over_in_the_middle_of_a_cell(fleet, tmp_path):
     a, b = fleet()
     with a.start(tmp_path) as notebook:
@@ -128,7 +124,6 @@ def test_a_kernel_with_no_client_is_handed_over_in_the_middle_of_a_cell(fleet, t
         assert not a.describe(notebook.id)["busy"]
 
 
-@slow
 def test_a_host_that_is_cut_off_stops_first_and_keeps_its_work_for_a_fork(fleet, tmp_path):
     a, b = fleet(lease=30)
     with a.start(tmp_path) as notebook:
@@ -157,7 +152,6 @@ def test_a_host_that_is_cut_off_stops_first_and_keeps_its_work_for_a_fork(fleet,
         assert rescued.value("x") == "only on a"
 
 
-@slow
 def test_an_outage_pauses_a_kernel_and_loses_nothing(fleet, tmp_path):
     a, b = fleet(lease=30)
     with a.start(tmp_path) as notebook:
@@ -187,7 +181,6 @@ def test_an_outage_pauses_a_kernel_and_loses_nothing(fleet, tmp_path):
         assert moved.value("y") == 2
 
 
-@slow
 def test_a_killed_daemons_vm_goes_on_only_once_its_lease_is_regained(fleet, tmp_path):
     a, b = fleet()
     with a.start(tmp_path) as notebook:
@@ -217,7 +210,6 @@ def test_a_killed_daemons_vm_goes_on_only_once_its_lease_is_regained(fleet, tmp_
         assert rescued.value("x") == "only in memory"
 
 
-@slow
 def test_a_hung_daemons_vm_is_stopped_before_another_host_takes_over(fleet, tmp_path):
     a, b = fleet()
     with a.start(tmp_path) as notebook:
@@ -235,7 +227,6 @@ def test_a_hung_daemons_vm_is_stopped_before_another_host_takes_over(fleet, tmp_
             assert moved.value("x") == 1
 
 
-@slow
 def test_a_daemon_that_is_told_to_end_hands_its_kernels_back(fleet, tmp_path):
     a, b = fleet(lease=3600)
     with a.start(tmp_path) as notebook:
@@ -248,7 +239,6 @@ def test_a_daemon_that_is_told_to_end_hands_its_kernels_back(fleet, tmp_path):
         assert (result.stdout, result.stderr) == ("1\n", "")
 
 
-@slow
 def test_system_daemons_hand_over_each_users_own_kernels_and_share_the_image(fleet):
     a, b = fleet(kind=SystemMember)
     kernels, uploaded = {}, {}

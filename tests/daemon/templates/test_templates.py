@@ -38,7 +38,7 @@ def test_profiles_that_differ_only_after_the_restore_share_a_template():
 
 
 @pytest.mark.vm
-@pytest.mark.slow("qemu", "firecracker")
+@pytest.mark.slow("firecracker")
 def test_a_failed_boot_shows_the_end_of_the_console_and_leaves_nothing(host, start):
     library = Library(host.paths.images)
     good = library.get("default")

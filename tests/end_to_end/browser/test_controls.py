@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from tests.end_to_end.browser.lab import running_lab
 from tests.support.host import SMALL
 
-pytestmark = [pytest.mark.native, pytest.mark.slow]
+pytestmark = pytest.mark.native
 
 GUARDED = f"""
 [profiles.guarded]

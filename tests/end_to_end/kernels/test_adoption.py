@@ -29,7 +29,6 @@ def replace_daemon(host):
     host.start_daemon()
 
 
-@pytest.mark.slow("firecracker")
 def test_a_cell_in_flight_finishes_in_the_same_vm(host, start, tmp_path):
     notebook = start("small")
     notebook.run("x = 41")

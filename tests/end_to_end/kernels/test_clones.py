@@ -57,7 +57,6 @@ def test_the_first_cell_is_number_one_in_an_empty_namespace(host, start):
 
 
 @pytest.mark.vm
-@pytest.mark.slow("firecracker")
 def test_each_clone_has_its_own_disk(start):
     first = start()
     first.run("open('/var/mine', 'w').write('x'); import os; os.sync()")

@@ -71,7 +71,7 @@ def test_an_interrupt_ends_a_shell_command(guest):
     assert guest.value("_exit_code") != 0
 
 
-@pytest.mark.slow("qemu", "firecracker")
+@pytest.mark.slow("firecracker")
 def test_multiprocessing_and_joblib(guest):
     setup = "import multiprocessing, joblib\nforked = multiprocessing.Pool(2).map(abs, [-1, -2])"
 
@@ -114,7 +114,7 @@ def test_a_cell_that_takes_every_cpu_can_be_interrupted(guest):
     assert guest.value("{hog.wait() for hog in hogs}") == {-2}
 
 
-@pytest.mark.slow("qemu", "firecracker")
+@pytest.mark.slow("firecracker")
 def test_the_debugger_stops_at_a_breakpoint_in_a_workspace_file(start, tmp_path):
     (tmp_path / "lib.py").write_text("def double(x):\n    return 2 * x\n")
     notebook = start("small")
@@ -154,7 +154,7 @@ def write_wheel(folder, name, version):
     return path.name
 
 
-@pytest.mark.slow("qemu", "firecracker")
+@pytest.mark.slow("firecracker")
 def test_pip_installs_survive_a_restart_replace_preloaded_packages_and_stay_in_one_kernel(
     start, tmp_path
 ):
@@ -175,7 +175,7 @@ def test_pip_installs_survive_a_restart_replace_preloaded_packages_and_stay_in_o
     assert other.value("cycler.__version__", "import cycler") == old
 
 
-@pytest.mark.slow("qemu", "firecracker")
+@pytest.mark.slow("firecracker")
 def test_running_out_of_disk_or_memory_names_the_setting_and_leaves_a_kernel_that_restarts(start):
     notebook = start("small")
 

@@ -167,7 +167,7 @@ def test_guest_root_gains_nothing_by_changing_its_resolver_address_and_routes(ow
     assert {name for name, _ in world.resolver.requests} == {"allowed.test"}
 
 
-@pytest.mark.slow("qemu", "firecracker")
+@pytest.mark.slow("firecracker")
 def test_the_notebook_shows_the_command_that_allows_it_and_rules_last_through_suspend_and_fork(
     host, start, world
 ):
@@ -232,7 +232,6 @@ def test_a_forwarded_port_reaches_the_guest_from_the_host_but_not_from_another_k
     assert world.host.call(status) == 200
 
 
-@pytest.mark.slow("firecracker")
 def test_a_secret_is_used_and_rotated_but_never_held(host, own, world):
     first, second = "s3cr3t-first-0123456789", "s3cr3t-second-9876543210"
     assert host.cli("secret", "set", "TOKEN", input=first + "\n").returncode == 0
@@ -268,7 +267,7 @@ def found_in_guest_memory(host, notebook, *texts):
             return {t for t in texts if any(memory.find(t.encode(), *span) >= 0 for span in spans)}
 
 
-@pytest.mark.slow("qemu", "firecracker")
+@pytest.mark.slow("firecracker")
 def test_pip_installs_from_the_hosts_index_and_reaches_nothing_else(start, world):
     notebook = start("python-pip")
     notebook.run(GUEST)

@@ -12,7 +12,6 @@ from tests.support.host import SMALL, Host
 pytestmark = pytest.mark.native
 
 
-@pytest.mark.slow("qemu", "firecracker")
 def test_without_a_tap_offline_profiles_run_and_the_others_say_what_is_missing(tmp_path):
     notebook = write_notebook(
         tmp_path / "a.ipynb", "import os; print(os.listdir('/sys/class/net'))"

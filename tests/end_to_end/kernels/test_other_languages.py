@@ -33,7 +33,7 @@ def test_bash_runs_from_a_warm_snapshot_with_its_own_randomness(host, start, tmp
     assert first.run("echo '{\"a\": 42}' | jq -M .a").stdout.strip() == "42"
 
 
-@pytest.mark.slow("qemu", "firecracker")
+@pytest.mark.slow("firecracker")
 def test_a_language_that_cannot_be_reseeded_starts_afresh_in_each_clone(host, start, tmp_path):
     library = Library(host.paths.images)
     shell = library.get("shell")

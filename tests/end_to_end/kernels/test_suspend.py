@@ -53,7 +53,6 @@ def test_a_cell_prints_each_line_once_through_ten_snapshots_and_a_suspend(host, 
     assert len(names(host, notebook)) == 11
 
 
-@pytest.mark.slow("firecracker")
 def test_everything_is_as_it_was_after_five_suspends_and_no_secret_lies_in_the_clear(
     host, notebook, tmp_path
 ):
@@ -134,7 +133,7 @@ def test_a_shutdown_wakes_nothing_and_leaves_only_named_snapshots_which_can_be_f
         assert fork.value("x + 1") == 42
 
 
-@pytest.mark.slow("qemu", "firecracker")
+@pytest.mark.slow("firecracker")
 def test_a_restart_of_a_suspended_kernel_keeps_its_disk_and_not_its_variables(host, notebook):
     notebook.run("x = 1; open('/var/kept', 'w').write('yes')")
     host.do("suspend", notebook)
@@ -144,7 +143,6 @@ def test_a_restart_of_a_suspended_kernel_keeps_its_disk_and_not_its_variables(ho
     assert notebook.value("('x' in globals(), open('/var/kept').read())") == (False, "yes")
 
 
-@pytest.mark.slow("firecracker")
 def test_a_rollback_rewinds_memory_and_disk_but_not_the_workspace_and_can_be_undone(
     host, notebook, tmp_path
 ):
@@ -169,7 +167,6 @@ def test_a_rollback_rewinds_memory_and_disk_but_not_the_workspace_and_can_be_und
     assert notebook.value(read) == (2, "2", "2")
 
 
-@pytest.mark.slow("firecracker")
 def test_forks_start_alike_and_then_part(host, notebook, tmp_path):
     notebook.run("import os, random; x = [41]; log = open('log', 'a', buffering=1)")
 
@@ -188,7 +185,7 @@ def test_forks_start_alike_and_then_part(host, notebook, tmp_path):
     assert (tmp_path / "log").read_text() == "one\n"
 
 
-@pytest.mark.slow("qemu", "firecracker")
+@pytest.mark.slow("firecracker")
 def test_each_fork_in_a_row_has_its_own_moment_whether_or_not_the_last_still_runs(host, start):
     notebook = start("small")
 
@@ -225,7 +222,6 @@ def test_a_long_cell_is_saved_as_it_runs_and_not_suspended_and_an_idle_kernel_is
     assert notebook.run("print(os.getpid() > 0)").stderr == ""
 
 
-@pytest.mark.slow("firecracker")
 def test_a_kernel_whose_vm_dies_comes_back_from_its_last_snapshot_and_says_so(host, notebook):
     notebook.run("x = 'saved'")
     taken = host.do("checkpoint", notebook)["created"]

@@ -73,7 +73,6 @@ def test_a_client_that_stops_reading_holds_up_nobody_for_long(start, neighbour):
         assert len(kernel.finish(flood).stdout) == 10**8
 
 
-@pytest.mark.slow("firecracker")
 def test_endless_output_harms_only_its_kernel(start, neighbour):
     kernel = start("small")
 
@@ -85,7 +84,6 @@ def test_endless_output_harms_only_its_kernel(start, neighbour):
 
 
 @pytest.mark.vm
-@pytest.mark.slow("firecracker")
 def test_malformed_frames_end_only_their_vm(start, neighbour):
     result = start("small").attempt(ON_THE_LINK)
 
@@ -94,7 +92,6 @@ def test_malformed_frames_end_only_their_vm(start, neighbour):
 
 
 @pytest.mark.vm
-@pytest.mark.slow
 def test_a_console_flood_reaches_neither_the_log_nor_a_neighbour(host, start, neighbour):
     start("small").run(CONSOLE_FLOOD)
 
@@ -103,7 +100,6 @@ def test_a_console_flood_reaches_neither_the_log_nor_a_neighbour(host, start, ne
 
 
 @pytest.mark.vm
-@pytest.mark.slow
 def test_a_fork_bomb_harms_only_its_kernel_and_a_restart_ends_it(start, neighbour):
     kernel = start("small")
     kernel.submit(FORK_BOMB)

@@ -93,7 +93,6 @@ def test_each_vm_has_its_own_uid_root_network_and_limits_and_leaves_nothing(syst
 
 
 @pytest.mark.lanes("firecracker")
-@pytest.mark.slow
 def test_a_jailed_kernel_suspends_twice_and_its_cgroup_refuses_a_fork_bomb(system, ada):
     kernel = ada.start()
     for count in (1, 2):
@@ -109,7 +108,6 @@ def test_a_jailed_kernel_suspends_twice_and_its_cgroup_refuses_a_fork_bomb(syste
 
 
 @pytest.mark.lanes("firecracker")
-@pytest.mark.slow
 def test_a_jailed_vm_makes_a_template_that_is_the_daemons_alone_and_can_be_pooled(system, ada):
     before = set(system.paths.templates.iterdir())
     shape = SMALL.replace("dev", str(os.getpid()))
