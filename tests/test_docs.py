@@ -45,7 +45,14 @@ def left_out(tests, *lanes):
     """Those that `make test` runs in none of the lanes, in any of their forms."""
     for lane in lanes:
         if tests:
-            options = ["--collect-only", "-q", "-m", "not (skip or skipif or xfail)", "--lane", lane]
+            options = [
+                "--collect-only",
+                "-q",
+                "-m",
+                "not (skip or skipif or xfail)",
+                "--lane",
+                lane,
+            ]
             command = [sys.executable, "-m", "pytest", *options, *tests]
             done = subprocess.run(
                 command, cwd=REPOSITORY, capture_output=True, text=True, check=False

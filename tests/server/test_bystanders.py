@@ -2,8 +2,6 @@
 
 import socket
 
-import pytest
-
 from space_kernels.base.paths import Paths
 from tests.server.support import environment_under
 from tests.support.server import API, Server

@@ -50,7 +50,7 @@ class UpgradedHost(Host):
     is_upgraded = False
 
     def cached_data(self):
-        """Today's daemon would sweep away the release's template, at its first start of a kernel."""
+        """Today's daemon would sweep away the release's template at its first start."""
         return CACHE / f"{self.lane}-released"
 
     def released_python(self, code, **options):
@@ -88,7 +88,8 @@ def old(upgraded):
 
         def evaluate(expression):
             print(expression, file=client.stdin, flush=True)
-            assert (answer := client.stdout.readline()), f"The old client failed at {expression}"
+            answer = client.stdout.readline()
+            assert answer, f"The old client failed at {expression}"
             return ast.literal_eval(answer)
 
         assert evaluate("space_kernels.__file__").startswith(str(released.SITE))
