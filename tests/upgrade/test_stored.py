@@ -1,7 +1,8 @@
 """Today's code opens what the released commit stored.
 
-`home/` is what its daemon left after running two kernels in QEMU, but for the templates and the
-disks. Each snapshot has its real description, and one line in place of its memory and its disk.
+`home/` is what its daemon left after running two kernels in QEMU, but for the templates, the disks,
+the sockets and the proxy's authority. Each snapshot has its real description, and one line in place
+of each of its files. The profile keeps snapshots for a century, so none of them expires.
 """
 
 import contextlib
