@@ -12,7 +12,8 @@ from tests.support.host import SMALL, Host, running_host
 from tests.support.notebook import Frontend
 from tests.upgrade import released
 
-pytestmark = [pytest.mark.vm, pytest.mark.slow("firecracker")]
+# Left to `make test-all`, since a shallow clone or a source archive lacks that commit.
+pytestmark = [pytest.mark.vm, pytest.mark.slow]
 
 PROFILE = f"""
 [profiles.online]
