@@ -53,3 +53,17 @@ def test_setup_then_doctor_agree_that_the_host_works(host):
     spec = json.loads((host.home / "jupyter/kernels/space-small/kernel.json").read_text())
     assert ("[emulated]" in spec["display_name"]) == (host.lane == "qemu")
     assert "failed" not in {finding["status"] for finding in host.cli_json("doctor")}
+
+
+@pytest.mark.lanes("process")
+def test_a_command_prints_the_daemons_warning_of_a_bad_edit_and_still_works(host):
+    good = host.paths.config_file.read_text()
+    try:
+        host.paths.config_file.write_text(f'memroy = "2g"\n{good}')
+        done = host.cli("ps", "--json")
+    finally:
+        host.paths.config_file.write_text(good)
+
+    assert (done.returncode, json.loads(done.stdout)) == (0, [])
+    assert done.stderr.startswith("Warning: ")
+    assert done.stderr.count("Unknown key 'memroy'") == 1

@@ -1,4 +1,4 @@
-"""The daemon's side of one user's porters, between real porters and a guest's end of the link."""
+"""The daemon's side of one user's file servers, between real ones and a guest's end of the link."""
 
 import asyncio
 import contextlib
@@ -75,25 +75,25 @@ class Rig(contextlib.ExitStack):
         self._listener.listen()
         self._listener.setblocking(False)
 
-    async def start_porter(self, name=NAME, *, uid=None, linger=600, held=False):
+    async def start_server(self, name=NAME, *, uid=None, linger=600, held=False):
         with socket.socket(socket.AF_UNIX) as own:
             own.bind("")
             own.listen()
             arguments = [self.folder / "socket", linger, *([uid, self.home] if uid else [])]
             command = [sys.executable, "-m", "tests.fileserver.stand_in", *map(str, arguments)]
-            porter = self.enter_context(subprocess.Popen(command, cwd=REPOSITORY, stdin=own))
-            self.callback(porter.kill)
+            server = self.enter_context(subprocess.Popen(command, cwd=REPOSITORY, stdin=own))
+            self.callback(server.kill)
             if held:
-                porter.holder = self.enter_context(socket.socket(socket.AF_UNIX))
-                porter.holder.connect(own.getsockname())
+                server.holder = self.enter_context(socket.socket(socket.AF_UNIX))
+                server.holder.connect(own.getsockname())
         await self.admit(name)
-        return porter
+        return server
 
     async def admit(self, name=NAME):
         self.workspaces.add(name, (await asyncio.get_running_loop().sock_accept(self._listener))[0])
 
     def impostor(self, name=NAME):
-        """The porter's end of its connection, for a test to play the porter."""
+        """The file server's end of its connection, for a test to play the file server."""
         ours, theirs = socket.socketpair()
         self.workspaces.add(name, ours)
         theirs.sendall(b".")

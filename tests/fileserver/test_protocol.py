@@ -1,4 +1,4 @@
-"""Workspace calls on a system daemon: whose rights they have, and what a bad porter can do."""
+"""Workspace calls on a system daemon: whose rights they have, and what a bad server can do."""
 
 import asyncio
 import contextlib
@@ -25,6 +25,7 @@ from space_kernels.workspace.host.shares import Share
 from tests.fileserver.rig import NAME, PROFILE, Rig
 from tests.support.events import wait_for_exit
 from tests.support.notebook import PATIENCE
+from tests.support.system import running_system
 
 UID = 54321
 FILE = stat.S_IFREG | 0o644
@@ -59,9 +60,9 @@ def said(answer):
 
 @rigged
 async def test_calls_have_the_callers_rights_in_a_folder_that_the_daemon_cannot_see(rig):
-    porter = await rig.start_porter(uid=UID)
+    server = await rig.start_server(uid=UID)
     guest = await rig.guest(share := await rig.plan())
-    inside = Path(f"/proc/{porter.pid}/root{rig.home}")
+    inside = Path(f"/proc/{server.pid}/root{rig.home}")
     data = os.urandom(calls.MAX_DATA)
 
     assert (await guest.call(MAKE, b"/made", mode=FILE))[0] == OK
@@ -82,7 +83,7 @@ async def test_a_folder_that_only_the_daemon_could_read_gives_the_guest_nothing(
     (rig.folder / "closed/inner").mkdir(parents=True)
     (rig.folder / "closed/key").write_text("secret")
     (rig.folder / "closed").chmod(0o700)
-    await rig.start_porter(uid=UID)
+    await rig.start_server(uid=UID)
 
     with pytest.raises(SpaceKernelsError, match="cannot be opened: Permission denied"):
         await rig.guest(await rig.plan(cwd=rig.folder / "closed/inner"))
@@ -95,7 +96,7 @@ async def test_the_profile_and_the_hidden_paths_hold_as_on_ones_own_daemon(rig):
     odd = rig.home / os.fsdecode(b"not \xff UTF-8")
     for name in (".git", "keys", odd):
         (rig.home / name).mkdir()
-    await rig.start_porter()
+    await rig.start_server()
     profile = dataclasses.replace(PROFILE, workspace="ro", workspace_root="project")
 
     share = await rig.plan(profile, cwd=odd, private=[str(rig.home / "keys")])
@@ -104,11 +105,18 @@ async def test_the_profile_and_the_hidden_paths_hold_as_on_ones_own_daemon(rig):
     assert (share.root, await rig.workspaces.cwd(share, str(odd))) == (str(rig.home), str(odd))
     assert await guest.call(STAT, b"/keys") == refusal(errno.ENOENT)
     assert await guest.call(MAKE, b"/new", mode=FILE) == refusal(errno.EROFS)
-    assert await rig.plan(dataclasses.replace(PROFILE, workspace="none"), name="/nobody") is None
+
+
+def test_a_profile_with_no_workspace_needs_no_file_server_and_shows_no_file(tmp_path):
+    (tmp_path / "file").touch()
+    with running_system("process") as system:
+        kernel = system.user(os.getuid()).start("small", cwd=tmp_path)  # it holds no file server
+
+        assert kernel.value("os.path.exists('file')", "import os") is False
 
 
 @rigged
-async def test_calls_wait_for_a_porter_in_their_own_place_also_across_a_suspend(rig):
+async def test_calls_wait_for_a_file_server_in_their_own_place_also_across_a_suspend(rig):
     (rig.home / "there").touch()
     rig.impostor("another server/first")
     guest = await rig.guest(share_of(rig))
@@ -121,7 +129,7 @@ async def test_calls_wait_for_a_porter_in_their_own_place_also_across_a_suspend(
     await guest.files.drain()
     guest.files.close()
     await rig.guest(share_of(rig), guest)
-    await rig.start_porter("/after the next login")
+    await rig.start_server("/after the next login")
 
     assert await guest.reply() == refusal(errno.EEXIST)  # so it did not count as a repeat
     assert (await guest.reply())[0] == OK
@@ -129,7 +137,7 @@ async def test_calls_wait_for_a_porter_in_their_own_place_also_across_a_suspend(
 
 
 @rigged
-async def test_a_call_whose_porter_died_before_replying_takes_effect_once(rig):
+async def test_a_call_whose_file_server_died_before_replying_takes_effect_once(rig):
     (rig.home / "log").touch()
     guest, impostor = await rig.guest(share_of(rig)), rig.impostor()
     guest.send(calls.pack(WRITE, b"/log", b"line\n", flags=APPEND))
@@ -139,15 +147,15 @@ async def test_a_call_whose_porter_died_before_replying_takes_effect_once(rig):
         assert b"line" in await asyncio.to_thread(channel.recv, 2**16)
         (rig.home / "log").write_text("line\n")
 
-    await rig.start_porter()
+    await rig.start_server()
 
     assert await guest.reply() == [OK]
     assert (rig.home / "log").read_text() == "line\n"
 
 
 @rigged
-async def test_a_hung_porter_holds_up_no_suspend_and_does_nothing_late(rig, monkeypatch):
-    hung = await rig.start_porter(linger=0.1, held=True)
+async def test_a_hung_file_server_holds_up_no_suspend_and_does_nothing_late(rig, monkeypatch):
+    hung = await rig.start_server(linger=0.1, held=True)
     guest = await rig.guest(await rig.plan())
     await guest.call(MAKE, b"/file", mode=FILE)
     hung.send_signal(signal.SIGSTOP)
@@ -158,7 +166,7 @@ async def test_a_hung_porter_holds_up_no_suspend_and_does_nothing_late(rig, monk
     await guest.files.drain()
     guest.files.close()
     await rig.guest(share_of(rig), guest)
-    await rig.start_porter()
+    await rig.start_server()
     await rig.plan()
     assert await guest.reply() == [OK]
     assert await guest.call(WRITE, b"/file", b"new") == [OK]
@@ -170,27 +178,27 @@ async def test_a_hung_porter_holds_up_no_suspend_and_does_nothing_late(rig, monk
 
 
 @rigged
-async def test_a_porter_comes_back_to_a_new_daemon_and_leaves_when_nothing_needs_it(rig):
-    porter = await rig.start_porter(linger=0.2, held=True)
+async def test_a_file_server_comes_back_to_a_new_daemon_and_leaves_when_nothing_needs_it(rig):
+    server = await rig.start_server(linger=0.2, held=True)
     await rig.plan()
     rig.workspaces.close()
     await rig.admit()
     guest = await rig.guest(await rig.plan())
 
-    porter.holder.close()
+    server.holder.close()
     with pytest.raises(TimeoutError):
-        await asyncio.wait_for(asyncio.to_thread(porter.wait, PATIENCE), 0.6)
+        await asyncio.wait_for(asyncio.to_thread(server.wait, PATIENCE), 0.6)
     assert (await guest.call(STAT, b""))[0] == OK
     guest.files.close()
 
-    assert await asyncio.to_thread(porter.wait) == 0
+    assert await asyncio.to_thread(server.wait) == 0
 
 
 @rigged
-async def test_a_folder_that_the_next_porter_lacks_fails_calls_until_it_is_back(rig):
+async def test_a_folder_that_the_next_file_server_lacks_fails_calls_until_it_is_back(rig):
     guest = await rig.guest(share_of(rig))
     rig.home.rmdir()
-    await rig.start_porter()
+    await rig.start_server()
 
     assert await guest.call(STAT, b"") == refusal(errno.ENOENT)
     rig.home.mkdir()
@@ -199,7 +207,7 @@ async def test_a_folder_that_the_next_porter_lacks_fails_calls_until_it_is_back(
 
 @rigged
 async def test_malformed_calls_get_an_errno(rig):
-    await rig.start_porter()
+    await rig.start_server()
     guest = await rig.guest(await rig.plan())
 
     for call in ([], [b""], [b"x", b"", b""], [bytes(2**21)] * 3):
@@ -222,7 +230,7 @@ async def test_malformed_calls_get_an_errno(rig):
     ids=lambda answer: repr(bytes(answer[:48])),
 )
 @rigged
-async def test_a_porter_that_lies_about_the_plan_gets_an_error(rig, answer):
+async def test_a_file_server_that_lies_about_the_plan_gets_an_error(rig, answer):
     impostor = rig.impostor()
     planning = asyncio.create_task(rig.plan())
     with await next_channel(impostor) as channel:
@@ -234,7 +242,7 @@ async def test_a_porter_that_lies_about_the_plan_gets_an_error(rig, answer):
 
 
 @rigged
-async def test_a_porters_error_stays_text_and_its_silence_has_a_limit(rig, monkeypatch):
+async def test_a_file_servers_error_stays_text_and_its_silence_has_a_limit(rig, monkeypatch):
     impostor = rig.impostor()
     planning = asyncio.create_task(rig.plan())
     with await next_channel(impostor) as channel:
@@ -251,7 +259,7 @@ async def test_a_porters_error_stays_text_and_its_silence_has_a_limit(rig, monke
 
 
 @rigged
-async def test_a_porter_that_answers_without_reading_is_cut_off(rig):
+async def test_a_file_server_that_answers_without_reading_is_cut_off(rig):
     guest, impostor = await rig.guest(share_of(rig)), rig.impostor()
     guest.send(calls.pack(WRITE, b"/file", bytes(calls.MAX_DATA)))
     with await next_channel(impostor) as channel:

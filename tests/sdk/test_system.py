@@ -2,8 +2,13 @@
 
 import sys
 
+import pytest
+
+import space_kernels
 from space_kernels.base.paths import SYSTEM_VARIABLE
 from space_kernels.client.daemon import SOCKET_VARIABLE
+from space_kernels.errors import Unreachable
+from space_kernels.sdk import execution
 from tests.support.system import running_system
 
 CODE = """
@@ -25,3 +30,16 @@ def test_kernels_are_started_and_attached_to_through_a_system_daemon(tmp_path):
 
         assert done.stdout == "42\n", done.stderr
         assert [each for each in system.audit_log() if "start" in each.values()]
+
+
+def test_a_cell_whose_daemon_stays_away_raises_and_does_not_hang(monkeypatch):
+    def lose_the_daemon(output):
+        system.daemon.kill()
+        system.daemon.wait()
+
+    monkeypatch.setattr(execution, "_OUTAGE_SECONDS", 0)
+    with running_system("process") as system, space_kernels.start("small") as kernel:
+        code = "import signal; print(flush=True); signal.pause()"
+        with pytest.raises(Unreachable, match="No system daemon answers"):
+            kernel.run(code, on_output=lose_the_daemon)
+        system.start_daemon()
