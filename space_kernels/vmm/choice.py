@@ -37,6 +37,11 @@ def _version_output(program: Path) -> str:
         ) from error
 
 
+def _version_of(program: Path, name: str = "Firecracker") -> versions.Version | None:
+    words = _version_output(program).partition(f"{name} v")[2].split()
+    return versions.parse_number(words[0]) if words else None
+
+
 def find_firecracker(config: Config, paths: Paths) -> Path | None:
     fetched = release.location(paths.programs)
     return config.firecracker or (fetched if fetched.exists() else programs.find("firecracker"))
@@ -60,8 +65,8 @@ def find_jailer(config: Config, paths: Paths) -> Path:
 def check_jail(config: Config, paths: Paths, program: Path) -> Path:
     """Raises unless this host can jail the Firecracker `program`. Returns the jailer."""
     jailer = find_jailer(config, paths)
-    version = versions.parse_version(_version_output(jailer), "Jailer")
-    if not version or version != versions.parse_version(_version_output(program)):
+    version = _version_of(jailer, "Jailer")
+    if not version or version != _version_of(program):
         raise SpaceKernelsError(
             f"{jailer} is not the jailer of {program}.", "Install both from one release."
         )
@@ -82,7 +87,7 @@ def jails_for(config: Config, paths: Paths, vmm: base.Vmm) -> Jails | None:
 
 
 def open_firecracker(program: Path) -> tuple[firecracker.Firecracker, str | None]:
-    version = versions.parse_version(_version_output(program))
+    version = _version_of(program)
     if not version:
         raise SpaceKernelsError(
             f"{program} is not Firecracker.", "Correct its path in config.toml."

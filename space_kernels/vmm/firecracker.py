@@ -2,11 +2,12 @@
 
 import asyncio
 import json
-import re
 import socket
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+import h11
 
 from space_kernels.base.units import MIB
 from space_kernels.link.endpoint import VSOCK_PORT
@@ -53,22 +54,39 @@ def boot_requests(shape: Shape) -> dict[str, dict[str, Any]]:
 
 
 async def _call(process: Process, method: str, path: str, body: object = None) -> bytes:
-    data = "" if body is None else json.dumps(body)
+    data = b"" if body is None else json.dumps(body).encode()
+    client, loop = h11.Connection(h11.CLIENT), asyncio.get_running_loop()
+    headers = [("Host", "localhost"), ("Content-Length", str(len(data)))]
+    head = client.send(h11.Request(method=method, target=path, headers=headers))
+    status, answer, event = 0, b"", None
     async with asyncio.timeout(base.CALL_SECONDS):
-        api = await process.connect_when_listening(base.API_SOCKET)
-        reader, writer = await asyncio.open_unix_connection(sock=api)
-        try:
-            writer.write(
-                f"{method} {path} HTTP/1.1\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
-            )
-            head = await reader.readuntil(b"\r\n\r\n")
-            length = re.search(rb"(?i)content-length: (\d{1,9})", head)
-            answer = await reader.readexactly(min(int(length[1]) if length else 0, _LONGEST_ANSWER))
-        finally:
-            writer.close()
-    if not head.startswith((b"HTTP/1.1 200", b"HTTP/1.1 204")):
-        raise OSError(f"{method} {path} gave {(answer or head).decode(errors='replace')}")
+        with await process.connect_when_listening(base.API_SOCKET) as api:
+            await loop.sock_sendall(api, head + data)
+            while len(answer) < _LONGEST_ANSWER and not isinstance(event, h11.EndOfMessage):
+                try:
+                    event = client.next_event()
+                except h11.RemoteProtocolError as error:
+                    raise OSError(f"{method} {path} got no proper answer ({error})") from error
+                if event is h11.NEED_DATA:
+                    client.receive_data(await loop.sock_recv(api, _LONGEST_ANSWER))
+                elif isinstance(event, h11.Data):
+                    answer = (answer + event.data)[:_LONGEST_ANSWER]
+                elif isinstance(event, h11.Response):
+                    status = event.status_code
+                elif isinstance(event, h11.InformationalResponse):  # they could come without end
+                    break
+    if status not in (200, 204):
+        raise OSError(f"{method} {path} gave {answer.decode(errors='replace') or status}")
     return answer
+
+
+async def _describe(process: Process) -> tuple[str, str]:
+    """The VM's state, and Firecracker's version."""
+    try:
+        about = json.loads(await _call(process, "GET", "/"))
+        return str(about["state"]), str(about["vmm_version"])
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise OSError(f"GET / gave no description of the VM ({error!r})") from error
 
 
 class FirecrackerVm:
@@ -80,9 +98,6 @@ class FirecrackerVm:
         self.writes_diffs = versions.writes_sound_diffs(version, shape.memory) and holes_are_exact()
         self._chain_is_whole = True
         self._holds_diff = True
-
-    async def call(self, method: str, path: str, body: object = None) -> bytes:
-        return await _call(self.process, method, path, body)
 
     async def dial(self) -> socket.socket:
         loop = asyncio.get_running_loop()
@@ -97,13 +112,13 @@ class FirecrackerVm:
         return connection
 
     async def is_paused(self) -> bool:
-        return b'"Paused"' in await self.call("GET", "/")
+        return (await _describe(self.process))[0] == "Paused"
 
     async def pause(self) -> None:
-        await self.call("PATCH", "/vm", {"state": "Paused"})
+        await _call(self.process, "PATCH", "/vm", {"state": "Paused"})
 
     async def resume(self) -> None:
-        await self.call("PATCH", "/vm", {"state": "Resumed"})
+        await _call(self.process, "PATCH", "/vm", {"state": "Resumed"})
 
     async def capture(self) -> None:
         # A diff merges into a capture that the store did not take, so the chain has no gap.
@@ -111,7 +126,7 @@ class FirecrackerVm:
         self._holds_diff &= diff
         state, memory = self.captured.state_name, self.captured.memory_name
         request = versions.create_request(self._version, state, memory, diff=diff)
-        await self.call("PUT", "/snapshot/create", request)
+        await _call(self.process, "PUT", "/snapshot/create", request)
         self._chain_is_whole = True
 
     def complete_capture(self) -> bool:
@@ -132,7 +147,7 @@ class FirecrackerVm:
         # A booted VM's first diff is whole, and has holes where a full snapshot would write zeros.
         diff = versions.writes_sound_diffs(self._version, self._shape.memory)
         request = versions.create_request(self._version, base.STATE, base.MEMORY, diff=diff)
-        await self.call("PUT", "/snapshot/create", request)
+        await _call(self.process, "PUT", "/snapshot/create", request)
         await self.process.kill()
         if self.process.is_jailed:
             jail.take_back(self.process.folder, _TEMPLATE_FILES)
@@ -162,10 +177,8 @@ class Firecracker:
 
     async def adopt(self, process: Process, shape: Shape) -> FirecrackerVm:
         # Calls are served in turn, so whatever the last daemon asked for has ended by now.
-        about = (await _call(process, "GET", "/")).decode(errors="replace")
-        number = re.search(r'"vmm_version": ?"([^"]*)"', about)
-        version = versions.parse_version(f"Firecracker v{number[1]}") if number else None
-        if not version or not re.search('"(Running|Paused)"', about):
+        state, number = await _describe(process)
+        if not (version := versions.parse_number(number)) or state not in ("Running", "Paused"):
             raise OSError("its VM had not started")
         vm = FirecrackerVm(process, base.Captured.of(process), version, shape)
         vm.captured.memory.clear()
@@ -191,5 +204,5 @@ class Firecracker:
         vm = FirecrackerVm(process, captured, self._version, setting.shape)
         async with vm.process.starting("Firecracker", vm.close):
             for path, body in requests.items():
-                await vm.call("PUT", path, body)
+                await _call(process, "PUT", path, body)
         return vm

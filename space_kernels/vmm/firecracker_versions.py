@@ -1,6 +1,5 @@
 """What differs between releases of Firecracker, whose API refuses any unknown field."""
 
-import re
 from typing import Any
 
 from space_kernels.base.units import GIB
@@ -15,9 +14,13 @@ def spell(version: Version) -> str:
     return ".".join(map(str, version))
 
 
-def parse_version(output: str, program: str = "Firecracker") -> Version | None:
-    match = re.search(program + r" v(\d+)\.(\d+)\.(\d+)", output)
-    return (int(match[1]), int(match[2]), int(match[3])) if match else None
+def parse_number(text: str) -> Version | None:
+    """From the likes of 1.18.0 and 1.19.0-dev."""
+    try:
+        major, minor, patch = map(int, text.partition("-")[0].split("."))
+    except ValueError:
+        return None
+    return major, minor, patch
 
 
 def check_version(version: Version) -> str | None:
