@@ -8,7 +8,10 @@ project's name, so it cannot make the index vouch for a host of its own.
 import base64
 import contextlib
 import json
+import os
 import re
+import subprocess
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from html.parser import HTMLParser
@@ -16,6 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote, urljoin, urlsplit
 
+from space_kernels.base.text import last_lines, printable
 from space_kernels.egress.addresses import Address, Host, Kind, authority, classify, parse_host
 from space_kernels.egress.policy import Destination
 from space_kernels.egress.settings import read_proxy
@@ -58,9 +62,18 @@ def parse_url(text: str) -> Url | None:
 
 
 def default_index() -> str:
-    from pip._internal.models.index import PyPI  # pip has no public way to tell.
-
-    return PyPI.simple_url
+    """The index of a pip with no settings, which only its help tells. Blocks."""
+    command = [sys.executable, "-P", "-m", "pip", "--isolated", "index", "--help"]
+    env = {**os.environ, "PIP_CONFIG_FILE": os.devnull, "COLUMNS": "1000"}
+    done = subprocess.run(command, env=env, capture_output=True, check=False)
+    shown = printable(done.stdout.decode(errors="replace"))
+    if found := re.search(r"--index-url .*\(default:? (https?://[^\s)]+)\)", shown):
+        return found[1]
+    raise SpaceKernelsError(
+        "The host's pip does not say which index it uses.",
+        "Name one with: pip config set global.index-url URL",
+        last_lines(done.stderr, 5),
+    )
 
 
 @dataclass(frozen=True)

@@ -91,3 +91,16 @@ def test_the_guest_gets_pip_s_default_index_and_none_of_the_host_s_folders():
 
     assert variables.keys() == {"PIP_INDEX_URL", "PIP_DISABLE_PIP_VERSION_CHECK"}
     assert variables["PIP_INDEX_URL"] == default_index() + "/"
+
+
+def test_pip_s_default_index_is_found_whatever_the_terminal_and_pip_s_variables(monkeypatch):
+    plain = default_index()
+    for name, value in {
+        "COLUMNS": "20",
+        "FORCE_COLOR": "1",
+        "PIP_INDEX_URL": "http://a.test",
+    }.items():
+        monkeypatch.setenv(name, value)
+
+    assert default_index() == plain
+    assert parse_url(plain).tls
