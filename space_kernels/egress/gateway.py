@@ -108,7 +108,7 @@ class Gateway:
             ) from error
         listener.setblocking(False)
         self._forwards[listener] = guest_port
-        serve = functools.partial(self._serve_visitor, guest_port)
+        serve = functools.partial(self._serve_forwarded, guest_port)
         self._servers.append(asyncio.create_task(self._listen(listener, serve)))
         return int(listener.getsockname()[1])
 
@@ -159,19 +159,19 @@ class Gateway:
             ):
                 raise Refusal("no name that was looked up has this address")
             await connection.serve(route, guest)
-            return route.hang_up()
+            return route.close()
         except Refusal as refusal:
             self._decisions.refused(str(route), refusal)
             raise
         finally:
             self._routes.pop(task, None)
-            route.hang_up(reset=True)
+            route.close(reset=True)
 
-    async def _serve_visitor(self, port: int, visitor: Tcp) -> None:
+    async def _serve_forwarded(self, port: int, client: Tcp) -> None:
         guest = await connect(await self._namespace.new_socket(), layout.GUEST_ADDRESS, port)
         throttle = self._context.throttle
         with contextlib.closing(guest):
-            await both(copy(visitor, guest, throttle), copy(guest, visitor, throttle))
+            await both(copy(client, guest, throttle), copy(guest, client, throttle))
 
     async def _answer_datagrams(self) -> None:
         server = self._namespace.dns_socket

@@ -36,20 +36,20 @@ _FOR_FILES = (*_FOR_PAGES, b"range", b"if-range", b"if-none-match", b"if-modifie
 
 async def serve(route: Route, guest: Stream, *, tls: bool) -> None:
     while await _another_request(route, guest):
-        exchange = _Exchange(route, guest, tls)
+        transaction = _Transaction(route, guest, tls)
         try:
-            if not await exchange.run():
+            if not await transaction.run():
                 break
         except Refusal as refusal:
-            if exchange.answered:
+            if transaction.answered:
                 raise
             route.context.decisions.refused(str(route), refusal)
-            route.hang_up(reset=True)
+            route.close(reset=True)
             await guest.write(_explanation(refusal))
             break
         route.request = None
     route.request = None
-    route.hang_up()
+    route.close()
     await guest.finish()
     # Closing with input unread would reset the connection, and could destroy the answer.
     with contextlib.suppress(OSError):
@@ -78,7 +78,9 @@ def _explanation(refusal: Refusal) -> bytes:
     return messages.head(start, headers) + text.encode()
 
 
-class _Exchange:
+class _Transaction:
+    """One request and its response."""
+
     def __init__(self, route: Route, guest: Stream, tls: bool) -> None:
         self._route, self._guest, self._tls = route, guest, tls
         self._throttle, self._index = route.context.throttle, route.context.access.index

@@ -90,7 +90,7 @@ class Route:
             self.upstream.stream, self._secured = secured, True
         return self.upstream
 
-    def hang_up(self, *, reset: bool = False) -> None:
+    def close(self, *, reset: bool = False) -> None:
         if self.upstream:
             self.upstream.tcp.close(reset=reset)
             self.upstream = None

@@ -192,14 +192,14 @@ def test_other_udp_is_refused_at_once(start, world):
             sock.recv(100)
 
 
-def test_a_policy_change_cuts_only_the_flows_that_it_forbids(start, world):
+def test_a_policy_change_cuts_only_the_connections_that_it_forbids(start, world):
     kernel = start("*.test:7,443", f"{world.allowed.address}:7")
     hosts = ("forbidden.test", "allowed.test", world.allowed.address)
-    cut, *kept = flows = [kernel.connect(host, 7) for host in hosts]
+    cut, *kept = connections = [kernel.connect(host, 7) for host in hosts]
     download = kernel.http("allowed.test")
     download.request("GET", "/endless")
     response = download.getresponse()
-    assert all(map(echoes, flows))
+    assert all(map(echoes, connections))
 
     kernel.change("denying", "forbidden.test")
     kernel.change("denying", "allowed.test:443 paths=/endless")

@@ -6,9 +6,6 @@ import os
 
 import pytest
 
-from space_kernels.egress import connection as flow
-from space_kernels.egress import http as exchange
-
 
 def send(kernel, data, port=80):
     sock = kernel.connect("allowed.test", port)
@@ -79,11 +76,11 @@ def test_no_upgrade_but_websocket_is_passed_on(start, world):
 
 
 def test_a_stalled_head_or_handshake_is_cut(start, monkeypatch):
-    monkeypatch.setattr(exchange, "HEAD_SECONDS", 0.05)
+    monkeypatch.setattr("space_kernels.egress.http.HEAD_SECONDS", 0.05)
     kernel = start("allowed.test")
     assert send(kernel, b"GET / HTTP/1.1\r\n").startswith(b"HTTP/1.1 408")
 
-    monkeypatch.setattr(flow, "HANDSHAKE_SECONDS", 0.05)
+    monkeypatch.setattr("space_kernels.egress.connection.HANDSHAKE_SECONDS", 0.05)
     with pytest.raises(ConnectionResetError):
         send(kernel, b"\x16\x03\x01\x02\x00", 443)
 
