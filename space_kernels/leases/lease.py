@@ -43,7 +43,7 @@ class Standing(msgspec.Struct, frozen=True):
     life: float
     phase: Phase
     term: int
-    published: str | None = None
+    published: str | None = None  # the snapshot that the claim names
 
 
 @dataclass(frozen=True)
@@ -79,11 +79,9 @@ class Lease:
         self._file = f"{_KIND}/{hashlib.sha256(f'{life!r} {kernel}'.encode()).hexdigest()[:32]}"
         with explained("read a lease"):
             stored = holder.folder.get(self._file)
-        standing = None if stored is None else _decoded(stored, holder.folder)
-        self.phase, self.term = (standing.phase, standing.term) if standing else (Phase.NEW, 0)
-        self.published = (
-            standing.published if standing else None
-        )  # the snapshot that the claim names
+        new = Standing(_FORMAT, kernel, life, Phase.NEW, 0)
+        standing = new if stored is None else _decoded(stored, holder.folder)
+        self.phase, self.term, self.published = standing.phase, standing.term, standing.published
         self.claim: Claim | None = None  # as last seen
         self._version: str | None = None
         self.renewed = float("-inf")  # when the last write that is known to have worked was sent

@@ -1,5 +1,6 @@
 """One user's claims in a bucket. Every call blocks."""
 
+import functools
 import logging
 import time
 from collections.abc import Callable
@@ -17,23 +18,18 @@ log = logging.getLogger(__name__)
 
 class Registry:
     def __init__(self, bucket: Bucket, unlock: Callable[[], Remote]) -> None:
-        self._bucket, self._unlock = bucket, unlock
-        self._unlocked: Remote | None = None
+        self._bucket = bucket
+        # The key is kept, so that no lease depends on a key server too.
+        self._remote = functools.cache(unlock)
         self._listed: dict[str, tuple[Claim, str]] = {}
         self._first_seen: dict[str, tuple[object, float]] = {}
 
-    @property
-    def _remote(self) -> Remote:
-        """The key is kept, so that no lease depends on a key server too."""
-        self._unlocked = self._unlocked or self._unlock()
-        return self._unlocked
-
     def _name(self, kernel: str) -> str:
-        return f"{_KERNELS}/{self._remote.sealer.chunk_id(f'kernel {kernel}'.encode()).hex()}"
+        return f"{_KERNELS}/{self._remote().sealer.chunk_id(f'kernel {kernel}'.encode()).hex()}"
 
     def _read(self, name: str) -> tuple[Claim, str] | None:
         try:
-            found = documents.read(self._bucket, self._remote.sealer, name, Claim)
+            found = documents.read(self._bucket, self._remote().sealer, name, Claim)
         except Outage:
             self._first_seen.clear()  # holders may be cut off too, and get their time afresh
             raise
@@ -44,7 +40,7 @@ class Registry:
     def read(self, kernel: str) -> tuple[Claim, str] | None:
         """The claim and its version, or None if the kernel has ended or never had one."""
         if not (found := self._read(self._name(kernel))):
-            self._remote.ledger()  # raises if it is the whole store that is gone
+            self._remote().ledger()  # raises if it is the whole store that is gone
         return found
 
     def silent_for(self, claim: Claim) -> float:
@@ -53,7 +49,7 @@ class Registry:
 
     def swap(self, claim: Claim, version: str | None) -> str | None:
         name = self._name(claim.kernel)
-        return self._bucket.swap(name, documents.seal(self._remote.sealer, name, claim), version)
+        return self._bucket.swap(name, documents.seal(self._remote().sealer, name, claim), version)
 
     def delete(self, kernel: str) -> None:
         self._bucket.delete([self._name(kernel)])
@@ -62,7 +58,7 @@ class Registry:
     def all(self) -> list[Claim]:
         """Those of kernels that have not ended."""
         self._bucket.check()
-        _ = self._remote  # fetches the keyring, so that snapshots can be saved in a later outage
+        self._remote()  # fetches the keyring, so that snapshots can be saved in a later outage
 
         def current(item: tuple[str, str]) -> tuple[str, tuple[Claim, str] | None]:
             id, version = item

@@ -1,9 +1,10 @@
 """Reads and writes the chunks of one save or restore."""
 
 import threading
+from collections.abc import Iterable
 
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.snapshots.layout import CHUNK_BYTES
+from space_kernels.snapshots.layout import CHUNK_BYTES, Piece
 from space_kernels.snapshots.manifest import chunk_name
 from space_kernels.snapshots.objects import Batch, Folder
 from space_kernels.snapshots.pins import Pin
@@ -36,10 +37,11 @@ class ChunkReader:
         self._damaged.discard(chunk)
         return sealed, data
 
-    def require(self, chunk: bytes) -> None:
-        """Reads the chunk only if there is reason to doubt it."""
-        if not self.is_sound(chunk):
-            self.read(chunk)
+    def require(self, pieces: Iterable[Piece]) -> None:
+        """Reads a chunk only if there is reason to doubt it."""
+        for piece in pieces:
+            if not self.is_sound(piece.chunk):
+                self.read(piece.chunk)
 
     def is_sound(self, chunk: bytes) -> bool:
         return chunk not in self._damaged and bool(self._objects.size(chunk_name(chunk)))

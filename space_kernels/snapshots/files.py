@@ -73,16 +73,9 @@ def save_changes(path: Path, base: Layout, reader: ChunkReader, writer: ChunkWri
             )
         new = _write(layout.pack(changed(file.fileno())), writer)
     kept, moved = layout.choose_repack(layout.without_pages(base.pieces, dirty), dirty.count(1))
-    for piece in kept:
-        reader.require(piece.chunk)
+    reader.require(kept)
     survivors = (span for piece in moved for span in _copied_spans(piece, reader))
     return Layout(size, kept + _write(layout.pack(survivors), writer) + new)
-
-
-def keep_unchanged(base: Layout, reader: ChunkReader) -> Layout:
-    for piece in base.pieces:
-        reader.require(piece.chunk)
-    return base
 
 
 def restore(

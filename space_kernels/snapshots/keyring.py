@@ -113,11 +113,8 @@ class Keyring:
             self.write(slots)
         return data_key, slots
 
-    def confirm(self) -> None:
+    def in_bucket(self) -> bytes:
         """Raises unless the bucket still holds the store that this folder is a copy of."""
-        self._in_bucket()
-
-    def _in_bucket(self) -> bytes:
         assert self._bucket
         there, here = self._bucket.get(_NAME), self._objects.get(_NAME)
         if not there or (here and self._decode(here).store != self._decode(there.data).store):
@@ -129,7 +126,7 @@ class Keyring:
         return there.data
 
     def _copy_from_bucket(self) -> list[str]:
-        stored = self._in_bucket()
+        stored = self.in_bucket()
         slots = self._decode(stored).slots
         self._objects.put(_NAME, stored)
         return slots
@@ -137,7 +134,7 @@ class Keyring:
     def write(self, slots: list[str]) -> None:
         record = _Record(FORMAT, slots)
         if self._bucket:
-            record.store = self._decode(self._in_bucket()).store
+            record.store = self._decode(self.in_bucket()).store
             self._bucket.put(_NAME, _encoded(record))
         self._objects.put(_NAME, _encoded(record))
 

@@ -33,17 +33,15 @@ class Mirror(Store):
 
     def __init__(self, folder: Path, key: Key, bucket: Bucket) -> None:
         super().__init__(folder, key, bucket)
-        self.bucket, self._memory = bucket, _memory_of(self._objects.path)
+        self.bucket, self._memory = bucket, _memory_of(self.objects.path)
 
     @property
     def last_seen(self) -> Ledger:
         return self._memory.ledger
 
-    def remote(self) -> Remote:
-        return self._remote(self.sealer())
-
-    def _remote(self, sealer: Sealer) -> Remote:
-        return Remote(self.bucket, sealer, self._shared.keyring.confirm, self._memory)
+    def remote(self, sealer: Sealer | None = None) -> Remote:
+        confirm = self._shared.keyring.in_bucket
+        return Remote(self.bucket, sealer or self.sealer(), confirm, self._memory)
 
     def everywhere(self) -> builtins.list[Summary]:
         """Oldest first. During an outage, the bucket's are those that it last had."""
@@ -58,11 +56,11 @@ class Mirror(Store):
 
     def _sent(self) -> set[str]:
         with explained("read the snapshot store"):
-            return set(self._objects.list(_SENT))
+            return set(self.objects.list(_SENT))
 
     def _mark_sent(self, id: str) -> None:
-        if not self._objects.size(f"{_SENT}/{id}"):
-            self._objects.put(f"{_SENT}/{id}", b"1")
+        if not self.objects.size(f"{_SENT}/{id}"):
+            self.objects.put(f"{_SENT}/{id}", b"1")
 
     def unsent(self) -> builtins.list[Summary]:
         sent = self._sent()
@@ -95,11 +93,11 @@ class Mirror(Store):
             return self._fetch(id, sealer, pin)
 
     def _fetch(self, id: str, sealer: Sealer, pin: Pin) -> Manifest:
-        remote, reader = self._remote(sealer), self._reader(sealer)
+        remote, reader = self.remote(sealer), self._reader(sealer)
         index = remote.index_of(id)
         pin(index.places)
         missing = {chunk for chunk in index.places if not reader.is_sound(chunk)}
-        with self._objects.batch() as batch:
+        with self.objects.batch() as batch:
             in_threads(
                 lambda chunk: batch.put(chunk_name(chunk), remote.chunk(index, chunk)[0]),
                 missing,
@@ -115,4 +113,4 @@ class Mirror(Store):
         with explained("clean up the snapshot store"), self._memory.fetching:
             gone = self._sent() - self.remote().ledger().entries.keys() - set(protected)
             self.delete(gone)
-            self._objects.delete(f"{_SENT}/{id}" for id in gone)
+            self.objects.delete(f"{_SENT}/{id}" for id in gone)

@@ -5,6 +5,7 @@ import ctypes
 import errno
 import os
 import secrets
+import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -55,9 +56,7 @@ class Folder:
             staging.mkdir(0o700)
             yield Batch(self.path, staging)
         finally:
-            # What cannot be removed now goes at the next clean-up.
-            with contextlib.suppress(OSError):
-                _remove_flat_folder(staging)
+            shutil.rmtree(staging, ignore_errors=True)  # what is left goes at the next clean-up
             self._open_batches.remove(token)
 
     def delete(self, names: Iterable[str]) -> None:
@@ -73,7 +72,7 @@ class Folder:
         for token in self.list(_STAGING):
             if token not in self._open_batches:
                 with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                    _remove_flat_folder(self.path / _STAGING / token)
+                    shutil.rmtree(self.path / _STAGING / token)
 
     def list(self, kind: str) -> list[str]:
         try:
@@ -169,9 +168,3 @@ def _syncfs(path: Path) -> None:
             raise OSError(code, os.strerror(code), str(path))
     finally:
         os.close(fd)
-
-
-def _remove_flat_folder(path: Path) -> None:
-    for name in os.listdir(path):
-        os.unlink(path / name)
-    os.rmdir(path)

@@ -43,7 +43,7 @@ class Remote:
     """`confirm` raises unless the bucket's keyring is that of the sealer."""
 
     def __init__(
-        self, bucket: Bucket, sealer: Sealer, confirm: Callable[[], None], memory: "Memory"
+        self, bucket: Bucket, sealer: Sealer, confirm: Callable[[], object], memory: "Memory"
     ) -> None:
         self.bucket, self.sealer, self._confirm, self._memory = bucket, sealer, confirm, memory
 

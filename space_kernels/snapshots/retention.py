@@ -25,15 +25,9 @@ class Policy:
 def outdated(
     snapshots: Sequence[Summary], policy: Policy, now: float, protected: Collection[str]
 ) -> set[str]:
-    return (expired(snapshots, policy, now) | thinned(snapshots, now)) - set(protected)
-
-
-def expired(snapshots: Iterable[Summary], policy: Policy, now: float) -> set[str]:
-    return {
-        snapshot.id
-        for snapshot in snapshots
-        if now - snapshot.created > policy.keep_by_kernel.get(snapshot.kernel, policy.keep)
-    }
+    kept_for = policy.keep_by_kernel
+    expired = {s.id for s in snapshots if now - s.created > kept_for.get(s.kernel, policy.keep)}
+    return (expired | thinned(snapshots, now)) - set(protected)
 
 
 def thinned(snapshots: Iterable[Summary], now: float) -> set[str]:

@@ -1,17 +1,17 @@
 """Reads and writes sparse files by the page, without touching their holes."""
 
-import errno
 import os
 from collections.abc import Iterable, Iterator
 
+from space_kernels.base.files import data_extents
 from space_kernels.snapshots.layout import CHUNK_PAGES, PAGE, Span, page_count
 
 
 def read_data(fd: int) -> Iterator[tuple[int, bytes]]:
     """Yields a page number and the pages from there, cut at every multiple of CHUNK_PAGES."""
     page = 0
-    while (start := _next_data(fd, page * PAGE)) is not None:
-        page, end = start // PAGE, page_count(os.lseek(fd, start, os.SEEK_HOLE))
+    for start, stop in data_extents(fd):
+        page, end = max(page, start // PAGE), page_count(stop)  # two extents can share a page
         while page < end:
             count = min(end - page, CHUNK_PAGES - page % CHUNK_PAGES)
             yield page, _read(fd, page * PAGE, count * PAGE)
@@ -29,15 +29,6 @@ def write_all(fd: int, data: bytes | memoryview, offset: int = 0) -> None:
     while view:
         written = os.pwrite(fd, view, offset)
         view, offset = view[written:], offset + written
-
-
-def _next_data(fd: int, offset: int) -> int | None:
-    try:
-        return os.lseek(fd, offset, os.SEEK_DATA)
-    except OSError as error:
-        if error.errno == errno.ENXIO:
-            return None
-        raise
 
 
 def _read(fd: int, offset: int, length: int) -> bytes:

@@ -19,7 +19,6 @@ from space_kernels.snapshots.files import (
     Source,
     Unchanged,
     Whole,
-    keep_unchanged,
     restore,
     save_changes,
     save_whole,
@@ -64,16 +63,17 @@ class Store:
         folder = folder.resolve()
         with _shared_lock:
             self._shared = _shared.setdefault(folder, _Shared(folder, bucket))
-        self._objects, self._catalog = self._shared.objects, self._shared.catalog
+        self.objects, self._catalog = self._shared.objects, self._shared.catalog
         self._key = key
 
-    @property
-    def objects(self) -> Folder:
-        return self._objects
-
     def sealer(self) -> Sealer:
-        """For other objects in this folder, which then follow the key through every rotation."""
-        return self._unlock()
+        """Other objects in this folder may use it, and then follow the key through rotations."""
+        keyring = self._shared.keyring
+        if not keyring.changing.locked() and (sealer := keyring.try_unlock(self._key)):
+            return sealer
+        # During a rotation, the key and the slots may each be read from a different side of it.
+        with keyring.changing:
+            return keyring.unlock(self._key)
 
     def is_new(self) -> bool:
         """True until a key is bound to the store. Only then may a key file be generated for it."""
@@ -92,11 +92,11 @@ class Store:
     ) -> Summary:
         """Returns once the snapshot is durable. `parent` is not read if every file is Whole."""
         with explained("save the snapshot"), self._shared.pins.holding() as pin:
-            sealer = self._unlock()
+            sealer = self.sealer()
             base = None
             if parent is not None and not all(isinstance(file, Whole) for file in files.values()):
                 base = self._hold(parent, sealer, pin)
-            with self._objects.batch() as batch:
+            with self.objects.batch() as batch:
                 reader = self._reader(sealer)
                 writer = ChunkWriter(batch, sealer, reader, pin)
                 layouts = {}
@@ -107,7 +107,8 @@ class Store:
                         case Changes(path):
                             layouts[file] = save_changes(path, _base(base, file), reader, writer)
                         case Unchanged():
-                            layouts[file] = keep_unchanged(_base(base, file), reader)
+                            layouts[file] = _base(base, file)
+                            reader.require(layouts[file].pieces)
                 meta_chunks = [
                     writer.write(meta[start : start + CHUNK_BYTES])
                     for start in range(0, len(meta), CHUNK_BYTES)
@@ -120,7 +121,7 @@ class Store:
     def list(self, kernel: str | None = None) -> builtins.list[Summary]:
         """Oldest first. A damaged manifest is left out here, and reported by `collect`."""
         with explained("list the snapshots"):
-            found = self._catalog.summaries(self._unlock)
+            found = self._catalog.summaries(self.sealer)
             wanted = (summary for summary in found if kernel in (None, summary.kernel))
             return sorted(wanted, key=lambda summary: (summary.created, summary.id))
 
@@ -153,17 +154,17 @@ class Store:
         with explained("clean up the snapshot store"), pins.sweeping():
             if self.is_new():
                 return
-            sealer = self._unlock()
-            self._objects.remove_abandoned_batches()
-            unused = set(map(bytes.fromhex, filter(is_chunk_id, self._objects.list(CHUNKS))))
+            sealer = self.sealer()
+            self.objects.remove_abandoned_batches()
+            unused = set(map(bytes.fromhex, filter(is_chunk_id, self.objects.list(CHUNKS))))
             for _, manifest in self._catalog.read_all(sealer):
                 unused.difference_update(manifest.chunks())
             # A manifest that was only just deleted must not return after a power cut.
-            self._objects.flush(SNAPSHOTS)
+            self.objects.flush(SNAPSHOTS)
             for chunk in unused:
                 with pins.judging(chunk) as free:
                     if free:
-                        self._objects.delete([chunk_name(chunk)])
+                        self.objects.delete([chunk_name(chunk)])
 
     def prune(
         self, policy: retention.Policy, *, now: float, protected: Collection[str]
@@ -173,7 +174,7 @@ class Store:
             if self.is_new():
                 return []
             # Summaries may come from memory, but nothing is deleted under a key that has gone.
-            sealer = self._unlock()
+            sealer = self.sealer()
             doomed = retention.outdated(self.list(), policy, now, protected)
             self.delete(doomed)
             # This raises if a manifest is damaged, in which case evicting would free nothing.
@@ -189,9 +190,9 @@ class Store:
         """The bytes in chunks and manifests."""
         with explained("measure the snapshot store"):
             return sum(
-                self._objects.size(f"{kind}/{id}") or 0
+                self.objects.size(f"{kind}/{id}") or 0
                 for kind in (CHUNKS, SNAPSHOTS)
-                for id in self._objects.list(kind)
+                for id in self.objects.list(kind)
             )
 
     def rotate(self, new_key: Key | None = None, along: Iterable["Store"] = ()) -> None:
@@ -214,28 +215,20 @@ class Store:
             # Snapshots share most of their chunks, so they share the names too.
             names = (sys.intern(chunk_name(chunk)) for chunk in set(manifest.chunks()))
             needs[summary.id] = [snapshot_name(summary.id), *names]
-        sizes = {name: self._objects.size(name) or 0 for name in set().union(*needs.values())}
+        sizes = {name: self.objects.size(name) or 0 for name in set().union(*needs.values())}
         return retention.over_quota(snapshots, needs, sizes, quota, protected)
-
-    def _unlock(self) -> Sealer:
-        keyring = self._shared.keyring
-        if not keyring.changing.locked() and (sealer := keyring.try_unlock(self._key)):
-            return sealer
-        # During a rotation, the key and the slots may each be read from a different side of it.
-        with keyring.changing:
-            return keyring.unlock(self._key)
 
     def _hold(self, id: str, sealer: Sealer, pin: Pin) -> Manifest:
         return self._catalog.hold(id, sealer, pin)
 
     def _reader(self, sealer: Sealer) -> ChunkReader:
-        return ChunkReader(self._objects, sealer, self._shared.damaged_chunks)
+        return ChunkReader(self.objects, sealer, self._shared.damaged_chunks)
 
     @contextlib.contextmanager
     def _reading(self, id: str) -> Iterator[tuple[Manifest, ChunkReader]]:
         if self.is_new():
             raise self._catalog.absent(id)
-        sealer = self._unlock()
+        sealer = self.sealer()
         with self._shared.pins.holding() as pin:
             yield self._hold(id, sealer, pin), self._reader(sealer)
 
