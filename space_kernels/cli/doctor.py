@@ -36,16 +36,10 @@ def _examine(check: str, test: Callable[[], str], *, failure: str = "failed") ->
         return Finding(check, failure, error.cause, error.fix)
 
 
-def _kvm() -> str:
-    if obstacle := host.kvm_obstacle():
-        raise obstacle
-    return "The CPU offers it, and /dev/kvm opens."
-
-
-def _network() -> str:
-    if obstacle := host_obstacle():
-        raise obstacle
-    return "Kernels can be given a network."
+def _optional(check: str, obstacle: SpaceKernelsError | None, detail: str) -> Finding:
+    if obstacle:
+        return Finding(check, "warning", obstacle.cause, obstacle.fix)
+    return Finding(check, "ok", detail)
 
 
 def _build_tools() -> str:
@@ -53,10 +47,10 @@ def _build_tools() -> str:
     return "Images can be built."
 
 
-def _profile(profile: Profile, library: Library, system: bool) -> str:
-    image = library.get(profile.image)
+def _profile(profile: Profile, paths: Paths) -> str:
+    image = Library(paths.images).get(profile.image)
     host.require_memory(profile.memory, host.available_memory(), profile.name)
-    if not system and profile.name not in kernelspecs.installed():
+    if not paths.system and profile.name not in kernelspecs.installed():
         raise SpaceKernelsError("Its kernelspec is not installed.", "Run: space-kernels setup")
     return f"Kernel space-{profile.name}, image {profile.image} ({image.id})."
 
@@ -80,7 +74,7 @@ def _jail(config: Config, paths: Paths) -> str:
 
 
 def _system_daemon(client: Client) -> str:
-    if missing := client.ask(calls.Kernelspecs()).keys() - kernelspecs.installed().keys():
+    if missing := client.ask(calls.Kernelspecs()).keys() - kernelspecs.installed():
         raise SpaceKernelsError(
             f"Its profile {min(missing)!r} has no kernelspec here.", "Run: space-kernels setup"
         )
@@ -91,10 +85,10 @@ def findings(paths: Paths) -> Iterator[Finding]:
     if (client := Client(paths)).shared:  # the rest is about the admin's side
         yield _examine("daemon", functools.partial(_system_daemon, client))
         return
-    yield _examine("kvm", _kvm, failure="warning")
+    yield _optional("kvm", host.kvm_obstacle(), "The CPU offers it, and /dev/kvm opens.")
     yield _examine("disks", lambda: str(programs.require("mke2fs")))
     yield _examine("builds", _build_tools, failure="warning")
-    yield (network := _examine("network", _network, failure="warning"))
+    yield (network := _optional("network", host_obstacle(), "Kernels can be given a network."))
     stopped = "Not running." if paths.system else "It starts when first needed."
     yield Finding("daemon", "ok", "Running." if client.is_running() else stopped)
     try:
@@ -110,11 +104,8 @@ def findings(paths: Paths) -> Iterator[Finding]:
     for name, profile in config.profiles.items():
         if network.status != "ok" and config.needs_network(profile):
             yield Finding(f"profile {name}", "warning", "It needs the network, so it cannot start.")
-            continue
-        yield _examine(
-            f"profile {name}",
-            functools.partial(_profile, profile, Library(paths.images), paths.system),
-        )
+        else:
+            yield _examine(f"profile {name}", functools.partial(_profile, profile, paths))
 
 
 @click.command()

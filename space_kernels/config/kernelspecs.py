@@ -1,5 +1,6 @@
 """One kernelspec per profile. It names only the profile, so it grants nothing."""
 
+import contextlib
 import json
 import shutil
 from collections.abc import Mapping
@@ -34,22 +35,24 @@ def folder() -> Path:
     return Path(jupyter_data_dir()) / "kernels"
 
 
-def installed() -> dict[str, dict[str, Any]]:
-    """Our kernelspecs, by profile."""
-    specs = {}
+def is_sandboxed(metadata: Mapping[str, Any]) -> bool:
+    stanza = metadata.get("kernel_provisioner")
+    return isinstance(stanza, dict) and stanza.get("provisioner_name") == PROVISIONER
+
+
+def installed() -> set[str]:
+    """The profiles that have a kernelspec of ours."""
+    profiles = set()
     for path in folder().glob("space-*/kernel.json"):
-        try:
-            spec = json.loads(path.read_bytes())
-            if spec["metadata"]["kernel_provisioner"]["provisioner_name"] == PROVISIONER:
-                specs[path.parent.name.removeprefix("space-")] = spec
-        except (ValueError, LookupError, TypeError):
-            continue  # someone else's
-    return specs
+        with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):  # not ours
+            if is_sandboxed(json.loads(path.read_bytes())["metadata"]):
+                profiles.add(path.parent.name.removeprefix("space-"))
+    return profiles
 
 
 def install(specs: Mapping[str, dict[str, Any]]) -> None:
     """Make ours exactly `specs`, given by profile."""
-    for name in installed().keys() - specs.keys():
+    for name in installed() - specs.keys():
         shutil.rmtree(folder() / f"space-{name}")
     for name, spec in specs.items():
         target = folder() / f"space-{name}"

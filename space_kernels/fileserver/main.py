@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-import selectors
 import socket
 import sys
 import threading
 import time
 from collections.abc import Callable
+from selectors import EVENT_READ, DefaultSelector
 
 from space_kernels.client.daemon import SOCKET_VARIABLE, Client
 from space_kernels.client.fileserver import peer_uid
@@ -29,48 +29,40 @@ class FileServer:
     ) -> None:
         self._listener, self._enlist, self._linger = listener, enlist, linger
         self._nudged = threading.Event()
-        self._channels: set[socket.socket] = set()
+        self._in_use: set[socket.socket] = set()  # holders and channels
+        self._selector = DefaultSelector()
         self._changed = os.eventfd(0, os.EFD_CLOEXEC)
         self._last_used = time.monotonic()
 
     def run(self) -> None:
         threading.Thread(target=self._stay_connected, daemon=True).start()
-        selector = selectors.DefaultSelector()
-        selector.register(self._listener, selectors.EVENT_READ)
-        selector.register(self._changed, selectors.EVENT_READ)
-        holders: dict[int, socket.socket] = {}
+        self._selector.register(self._listener, EVENT_READ, self._welcome)
+        self._selector.register(self._changed, EVENT_READ, os.eventfd_read)
         while True:
-            needed = bool(holders or self._channels)
-            left = None if needed else self._last_used + self._linger() - time.monotonic()
-            if not (events := selector.select(left)) and not self._channels:
+            left = None if self._in_use else self._last_used + self._linger() - time.monotonic()
+            if not (events := self._selector.select(left)) and not self._in_use:
                 return
             for key, _ in events:
-                if key.fd == self._changed:
-                    os.eventfd_read(self._changed)
-                elif key.fd in holders:
-                    if not self._hear(holders[key.fd]):
-                        selector.unregister(key.fd)
-                        holders.pop(key.fd).close()
-                        self._last_used = time.monotonic()
-                elif holder := self._welcome():
-                    holders[selector.register(holder, selectors.EVENT_READ).fd] = holder
+                key.data(key.fileobj)
 
-    def _welcome(self) -> socket.socket | None:
-        holder = self._listener.accept()[0]
+    def _welcome(self, listener: socket.socket) -> None:
+        holder = listener.accept()[0]
         with contextlib.suppress(ConnectionError):
             if peer_uid(holder) == os.geteuid():
                 holder.sendall(b".")
                 self._nudged.set()
-                return holder
+                self._in_use.add(holder)
+                self._selector.register(holder, EVENT_READ, self._hear)
+                return
         holder.close()
-        return None
 
-    def _hear(self, holder: socket.socket) -> bool:
+    def _hear(self, holder: socket.socket) -> None:
         self._nudged.set()
-        try:
-            return bool(holder.recv(4096))
-        except ConnectionError:
-            return False
+        with contextlib.suppress(ConnectionError):
+            if holder.recv(4096):
+                return
+        self._selector.unregister(holder)
+        self._finish(holder)
 
     def _stay_connected(self) -> None:
         pause = _FIRST_PAUSE
@@ -92,7 +84,7 @@ class FileServer:
     def _take_channels(self, daemon: socket.socket) -> None:
         while (message := socket.recv_fds(daemon, 1, 1))[0]:
             for fd in message[1]:
-                self._channels.add(opened := socket.socket(fileno=fd))
+                self._in_use.add(opened := socket.socket(fileno=fd))
                 try:
                     threading.Thread(target=self._answer, args=[opened], daemon=True).start()
                 except RuntimeError:  # at the limit on processes; the daemon will ask again
@@ -107,7 +99,7 @@ class FileServer:
     def _finish(self, opened: socket.socket) -> None:
         opened.close()
         self._last_used = time.monotonic()
-        self._channels.discard(opened)
+        self._in_use.discard(opened)
         os.eventfd_write(self._changed, 1)
 
 

@@ -5,6 +5,7 @@ meet, so a name never changes, and a new field has a default.
 """
 
 import re
+from dataclasses import dataclass
 from typing import Annotated, Any, Generic, Literal, TypeVar, get_args
 
 from msgspec import UNSET, Meta, Struct, UnsetType
@@ -77,12 +78,8 @@ class Description(Struct):
     user: str | UnsetType | None = UNSET  # on a system daemon
 
 
-class Checkpointed(Struct):
-    id: str
-    kernel: str
-    name: str | None
-    created: float
-    stored: int
+@dataclass(frozen=True)
+class Checkpointed(Summary):
     frozen_seconds: float
 
 

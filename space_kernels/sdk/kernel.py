@@ -38,7 +38,7 @@ class Snapshot:
     size: int
 
 
-def _snapshot(taken: Summary | calls.Checkpointed) -> Snapshot:
+def _snapshot(taken: Summary) -> Snapshot:
     return Snapshot(taken.id, taken.name, datetime.fromtimestamp(taken.created, UTC), taken.stored)
 
 

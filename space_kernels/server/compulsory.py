@@ -9,10 +9,9 @@ from jupyter_server.serverapp import ServerApp
 from jupyter_server.services.kernels.kernelmanager import MappingKernelManager
 from tornado import web
 
-from space_kernels.config.kernelspecs import PROVISIONER
+from space_kernels.config.kernelspecs import PROVISIONER, is_sandboxed
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.server.mixins import extend
-from space_kernels.server.specs import is_sandboxed
 
 _USUAL = "space-python"
 

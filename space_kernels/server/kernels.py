@@ -14,12 +14,12 @@ from jupyter_server.prometheus.metrics import KERNEL_CURRENTLY_RUNNING_TOTAL
 from jupyter_server.services.kernels.kernelmanager import MappingKernelManager
 
 from space_kernels.client.daemon import Client
+from space_kernels.config.kernelspecs import is_sandboxed
 from space_kernels.errors import NotFound, SpaceKernelsError
 from space_kernels.protocol import calls
 from space_kernels.provisioner import SpaceProvisioner
 from space_kernels.server import metrics
 from space_kernels.server.events import Events
-from space_kernels.server.specs import is_sandboxed
 
 # The culler ends in the same `shutdown_kernel` as a user's Shut Down.
 _culling = contextvars.ContextVar("culling", default=False)

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from space_kernels.protocol.calls import Checkpointed, Description, EgressDecision
+from space_kernels.protocol.calls import Description, EgressDecision
 from space_kernels.snapshots.manifest import Summary
 
 
@@ -48,7 +48,7 @@ def kernel(described: Description) -> dict[str, Any]:
     return _fields(described, "id", "profile", "state", "vmm", "emulated", "busy")
 
 
-def snapshot(taken: Summary | Checkpointed) -> dict[str, Any]:
+def snapshot(taken: Summary) -> dict[str, Any]:
     return _fields(taken, "id", "name") | {"created": _time(taken.created), "size": taken.stored}
 
 

@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
@@ -31,32 +32,25 @@ def left_in(place: Place, kernels: Iterable[calls.Description]) -> list[tuple[st
     return [(kernel_id, note) for kernel_id, note in notes if note and note.place == place]
 
 
+@dataclass
 class SessionSync:
-    def __init__(
-        self,
-        client: Client,
-        kernels: Kernels,
-        sessions: SessionManager,
-        events: Events,
-        place: Place,
-        lock: ServerLock,
-    ) -> None:
-        self._client, self._kernels, self._sessions, self._events = (
-            client,
-            kernels,
-            sessions,
-            events,
-        )
-        self._place, self._lock = place, lock
+    _client: Client
+    _kernels: Kernels
+    _sessions: SessionManager
+    _events: Events
+    _place: Place
+    _lock: ServerLock
+
+    def __post_init__(self) -> None:
         # Jupyter's own, since the one that replaces it waits for us.
-        self._list_sessions: Callable[[], Awaitable[Any]] = sessions.list_sessions
+        self._list_sessions: Callable[[], Awaitable[Any]] = self._sessions.list_sessions
         # With retries of its own, an idle server would ask a broken daemon without end.
         self.job = Job("Keeping and taking up kernels", self._catch_up, longest_pause=None)
         self._turn = asyncio.Lock()
         self._settled: set[str] = set()  # held once, or passed over: never to be taken up again
         self._no_daemon_until = 0.0
         self._closed = False
-        events.on_action, events.on_gap = self._on_action, self._reconnect_soon
+        self._events.on_action, self._events.on_gap = self._on_action, self._reconnect_soon
 
     def _on_action(self, kernel_id: str, action: str) -> None:
         if not self._kernels.holds(kernel_id):

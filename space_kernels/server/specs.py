@@ -1,7 +1,7 @@
-"""Recognises our kernelspecs, and installs those that a system daemon offers."""
+"""Installs the kernelspecs that a system daemon offers."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from jupyter_client.kernelspec import KernelSpecManager
@@ -10,11 +10,6 @@ from space_kernels.base.tasks import Job
 from space_kernels.client.daemon import Client
 from space_kernels.config import kernelspecs
 from space_kernels.protocol import calls
-
-
-def is_sandboxed(metadata: Mapping[str, Any]) -> bool:
-    stanza = metadata.get("kernel_provisioner")
-    return isinstance(stanza, dict) and stanza.get("provisioner_name") == kernelspecs.PROVISIONER
 
 
 class Offer:
