@@ -9,6 +9,7 @@ from space_kernels.base.text import file_tail
 from tests.support.host import ALL_SMALL, PROFILES, Host, running_host
 from tests.support.notebook import Notebook
 
+pytest.register_assert_rewrite("tests.simulation")
 pytest_plugins = ["tests.support.buckets"]
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -159,16 +159,22 @@ class Relay:
             content = {"name": "stderr", "text": text + "\n"}
             self.publish("stream", content, parent or next(cells, {}), **metadata)
 
-    def fail_sent(self, name: str, text: str) -> None:
-        """End each request that the guest will never answer, so that no client waits for ever."""
-        lost = list(self._unanswered.requests.values())
+    def fail_sent(self, name: str, text: str, *, quietly: bool = False) -> None:
+        """End each request that the guest will never answer, so that no client waits for ever.
+
+        `quietly` is for a process that its client has ended: only cells get a reply, and no output.
+        """
         for id_ in self._unfinished.requests.keys() - self._unanswered.requests.keys():
             self._end_output(id_)
-        self.forget_unanswered()
+        self._unfinished.take_all()
+        self._lost_requests = LostRequests([])
+        lost = self._unanswered.take_all()
+        lost = [each for each in lost if not quietly or each[1].type == "execute_request"]
         if self._loop.time() < self._reconnected:
-            self._loop.call_at(self._reconnected, self._refuse_all, lost, name, text)
+            self._loop.call_at(self._reconnected, self._refuse_all, lost, name, text, quietly)
         else:
-            self._refuse_all(lost, name, text)
+            self._refuse_all(lost, name, text, quietly)
+        self.pump_soon()
 
     def fail_held(self, name: str, text: str) -> None:
         for stream, held in self._held.items():
@@ -177,20 +183,17 @@ class Relay:
         self._held_weight.clear()
         self._waiting.take_all()
 
-    def forget_unanswered(self) -> None:
-        self._unanswered.take_all()
-        self._unfinished.take_all()
-        self._lost_requests = LostRequests([])
-        self.pump_soon()
-
-    def _refuse_all(self, requests: list[tuple[Stream, Message]], name: str, text: str) -> None:
+    def _refuse_all(
+        self, requests: list[tuple[Stream, Message]], name: str, text: str, quietly: bool = False
+    ) -> None:
         for stream, request in [] if self._closed else requests:
             content = error_content(name, text)
             self._unanswered.remove(request.id)
             self._unfinished.remove(request.id)
             with _UNUSABLE:
                 if request.type == "execute_request":
-                    self.publish("error", content, request.header)
+                    if not quietly:
+                        self.publish("error", content, request.header)
                     content |= {"execution_count": None}
                 self._reply(stream, request, {"status": "error", **content})
 
@@ -278,7 +281,9 @@ class Relay:
             self._refuse_large(stream, Message.from_wire([*parts, b"{}", b"{}", b"{}"]))
             return
         message = verified(self._key, parts)
-        if not message or self._observer.client_said(stream, message):
+        if not message or not message.id.isprintable():  # the journal could not hold that id
+            return
+        if self._observer.client_said(stream, message):
             return
         if not self._held[stream] and self._has_room(stream):
             self._to_guest(stream, message)

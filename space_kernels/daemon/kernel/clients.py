@@ -45,7 +45,7 @@ class Clients:
 
     def forget_process(self) -> None:
         self.hold(asleep=False)
-        self.relay.forget_unanswered()
+        self.relay.fail_sent("KernelDied", "The kernel was restarted.", quietly=True)
         self._record.notices, self.awaits_input = {}, False
 
     def refuse_all(self, name: str, text: str) -> None:

@@ -390,6 +390,8 @@ class Kernel:
             self.record.client = ""
             with contextlib.suppress(OSError):  # it is out of sight, or has just gone
                 self.record.client = identity(attachment.pid)
+            if self.drained:  # its client may be waiting for that cell
+                self.wanted()
         self._timers.attended()
         self.write_note()
 
@@ -430,7 +432,7 @@ class Kernel:
         if self.exit_code is not None:
             return
         if number == signal.SIGKILL or (asleep and number == signal.SIGTERM):
-            self.relay.forget_unanswered()
+            self.relay.fail_sent("KernelDied", "The kernel was killed.", quietly=True)
             self._exit(-number, "")  # the outcome is certain, so nobody need wait for the guest
         if not asleep:
             self._signal_guest(number)
@@ -566,10 +568,11 @@ class Kernel:
         await self.relay.clients_reconnected()
         signals, self._signals = self._signals, []
         try:
-            if signals or self.relay.has_held:
+            if signals or self.relay.has_held or (self.attached and self.drained):
                 await self.apply(Event.RESUME)
         except Exception as error:
-            self.relay.fail_held("KernelUnavailable", str(explain(error)))
+            if self.clients.asleep:
+                self.clients.refuse_all("KernelUnavailable", str(explain(error)))
         for number in signals if self.state is State.RUNNING else ():
             self._signal_guest(number)
 

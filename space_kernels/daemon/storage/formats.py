@@ -128,9 +128,11 @@ def _unpacked(code: int, data: memoryview) -> str:
 
 
 def encode(value: SnapshotMeta | Record | RunningVm) -> bytes:
-    return msgspec.msgpack.encode(
-        (FORMAT, _packable(msgspec.to_builtins(value, builtin_types=[bytes])))
-    )
+    plain = FORMAT, msgspec.to_builtins(value, builtin_types=[bytes])
+    try:
+        return msgspec.msgpack.encode(plain)
+    except UnicodeEncodeError:  # the search for these is too slow for every start
+        return msgspec.msgpack.encode(_packable(plain))
 
 
 def decode(data: bytes, kind: type[T]) -> T:

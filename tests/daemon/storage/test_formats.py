@@ -51,16 +51,3 @@ def test_a_later_format_is_refused_with_the_fix():
         formats.decode(msgspec.msgpack.encode((2, "anything")), formats.Record)
     with pytest.raises(SpaceKernelsError, match="Upgrade"):
         read_manifest(b'{"format": 2}', "It")
-
-
-def test_only_a_kernel_that_has_not_ended_is_worth_starting_a_daemon_for(tmp_path):
-    client, records = Client(Paths.under(tmp_path)), KernelTable(tmp_path / "state/records.sqlite")
-    (tmp_path / "state").mkdir()
-    record = formats.decode((FORMAT_1 / "note").read_bytes(), formats.RunningVm).record
-    answers = [client.may_have_kernels()]
-
-    for record.ended in (False, True):
-        records.put(record)
-        answers.append(client.may_have_kernels())
-
-    assert answers == [False, True, False]

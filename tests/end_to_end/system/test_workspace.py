@@ -76,7 +76,8 @@ def test_a_client_keeps_one_file_server_with_its_own_uid_which_outlives_it(syste
     assert visitor("first.manager.is_alive()")
     (file_server,) = visitor.file_servers()
 
-    system.stop_daemon()
+    system.daemon.kill()  # the plain agent cannot be suspended
+    system.daemon.wait()
     system.start_daemon()
     assert visitor("Notebook('python').value('6 * 7')") == 42
     visitor.kill()
