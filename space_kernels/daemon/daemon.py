@@ -14,10 +14,10 @@ from space_kernels.daemon.kernel.kernel import Kernel
 from space_kernels.daemon.network import Networks
 from space_kernels.daemon.templates.pool import Pools
 from space_kernels.daemon.templates.templates import TemplateSource
-from space_kernels.daemon.users import recovery
 from space_kernels.daemon.users.kernels import Shared, UserKernels, resolve_id
 from space_kernels.daemon.users.memory_budget import MemoryBudget
 from space_kernels.daemon.users.permissions import Caller
+from space_kernels.daemon.users.recovery import Recovery
 from space_kernels.daemon.vm import adoption
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.snapshots.users import USERS, encode_user
@@ -38,7 +38,7 @@ class Daemon:
         self.users: dict[str | None, UserKernels] = {}
         self.observers: list[Callable[[str | None, str, str], None]] = []
         self.warming = Job("Filling the pools", self._warm, _LONGEST_RETRY_SECONDS)
-        self._adoptions: list[Job] = []
+        self._recoveries: list[Recovery] = []
 
     def kernels(self) -> Iterator[Kernel]:
         for user in self.users.values():
@@ -86,22 +86,24 @@ class Daemon:
         self.config.problem()  # which keeps a good config, or logs a bad one
         notes = adoption.read_notes(self.paths)
         await asyncio.to_thread(adoption.clear_vms, self.paths, {note.vm for note in notes})
-        for user in {None, *self._known_users(), *(note.user for note in notes)}:
+        for user in dict.fromkeys([None, *self._known_users(), *(note.user for note in notes)]):
+            own = (note for note in notes if note.user == user)
             try:
-                kernels = self.kernels_of(user)
-                own = [note for note in notes if note.user == user]
-                self._adoptions += await recovery.recover(kernels, own)
-                kernels.cluster.recover()
+                self._recoveries.append(recovery := Recovery(self.kernels_of(user), own))
+                recovery.soon()
+                await recovery.done(0)
             except Exception as error:
                 log.error("Not all of %s was recovered: %s", user or "the state", explain(error))
         kept = {kernel.record.folder for kernel in self.kernels()}
-        for folder in self.paths.sockets.glob("*/"):
+        is_known = not any(each.unread for each in self.users.values())
+        for folder in self.paths.sockets.glob("*/") if is_known else ():
             # The folder may be one that the admin named, with other things in it.
             ours = not self.paths.system or (folder / "unanswered").exists()
             if ours and folder.name not in kept:
                 shutil.rmtree(folder)
         # A guest that does not answer must not keep all callers waiting.
-        adopted = asyncio.gather(*(job.done(0) for job in self._adoptions), return_exceptions=True)
+        adoptions = (job.done(0) for each in self._recoveries for job in each.adoptions)
+        adopted = asyncio.gather(*adoptions, return_exceptions=True)
         await asyncio.wait([adopted], timeout=_ADOPTION_SECONDS)
 
     async def _warm(self) -> None:
@@ -134,7 +136,8 @@ class Daemon:
 
     async def close(self) -> None:
         """Raises if a VM had to be left running for the next daemon."""
-        self.warming.cancel()
+        for job in (self.warming, *self._recoveries):
+            job.cancel()
         with self.memory.closed():
             await self.pools.close()
         try:
@@ -143,11 +146,11 @@ class Daemon:
             fix = "Each VM is left running. Mend the cause, and start a daemon, which adopts them."
             raise SpaceKernelsError(error.cause, fix) from None
         finally:
-            for job in self._adoptions:
+            for job in (job for each in self._recoveries for job in each.adoptions):
                 job.cancel()
             await asyncio.gather(*(each.close() for each in self.users.values()))
             await self._networks.close()
             left = {note.vm for note in adoption.read_notes(self.paths)}
             await asyncio.to_thread(adoption.clear_vms, self.paths, left)
-        if not any(each.by_id or each.set_aside for each in self.users.values()):
+        if not any(each.by_id or each.set_aside or each.unread for each in self.users.values()):
             self.paths.no_kernels.touch()

@@ -41,7 +41,9 @@ class Run:
         self.tasks.create_task(work)
 
     async def pause(self):
-        await asyncio.sleep(self.random.choice([0, 0.002, 0.01, 0.05, 1, 30]) * self.random.random())
+        await asyncio.sleep(
+            self.random.choice([0, 0.002, 0.01, 0.05, 1, 30]) * self.random.random()
+        )
 
     async def answer(self, what, work):
         """A call's result, or its error. It must not hang, nor meet anything unforeseen."""
@@ -210,13 +212,14 @@ class User:
                 assert last.word in cell.words and last.word in cell.reply["disk"]
 
     async def restart(self):
-        await self.ask_to_lose(calls.Restart, LAUNCH)
-        self.notebook.exit_code = None
+        if isinstance(await self.ask_to_lose(calls.Restart, LAUNCH), calls.Launched):
+            self.notebook.exit_code = None
 
     async def fork(self):
         if len(self.run.world.vmm.machines) > MOST_KERNELS:
             return
         last = self.last_done
+        self.history.forked.add(self.notebook.id)
         forks = await self.ask(calls.Fork, count=self.random.randint(1, 2))
         is_current = last and self.is_undisturbed_since(last)
         if isinstance(forks, list) and await self.open(self.notebook.host, forks[0]):
@@ -286,15 +289,15 @@ async def test_each_request_gets_one_answer_no_work_is_lost_in_silence_and_nothi
     await asyncio.sleep(checks.SETTLING_SECONDS)
     for host in hosts:
         await checks.check_states(host)
-    still_open = [each for each in world.notebooks if each.is_open and each.exit_code is None]
+    still_open = [each for each in world.notebooks if each.is_open]
     last_cells = [each.run() for each in still_open]  # which wake those that were suspended
     await asyncio.sleep(checks.SETTLING_SECONDS)
     for notebook, cell in zip(still_open, last_cells, strict=True):
         if notebook.exit_code is None and not notebook.is_gone:
-            assert cell.reply["status"] == "ok", notebook.id
+            assert [each["status"] for each in cell.replies] == ["ok"], (notebook.id, cell)
     for kernel in {each.id for each in world.notebooks}:
         notebooks = [each for each in world.notebooks if each.id == kernel]
         for notebook in notebooks:
             checks.check_answers(notebook)
         run.history.check(notebooks)
-    await checks.check_nothing_leaks(world, hosts)
+    await checks.check_nothing_leaks(world, hosts, run.history.forked if header else ())

@@ -1,11 +1,14 @@
 """What must hold after any run, whatever went wrong in it."""
 
 import asyncio
+import contextlib
 import gc
 import itertools
 import math
 from dataclasses import dataclass
 
+from space_kernels.daemon.storage.user_storage import AUTOMATIC
+from space_kernels.errors import NotFound
 from space_kernels.protocol import calls
 
 SETTLING_SECONDS = 400  # longer than the pause between two tries of a save
@@ -28,6 +31,7 @@ class History:
         self.asked = {}  # restarts, rollbacks and shutdowns, by kernel
         self.cut_off = {}  # moves away from a host that could not hand over, by kernel
         self.crashed = {}  # by the session of the process
+        self.forked = set()
         self.saved = []  # when a save was acknowledged, and the last cell answered before it began
 
     def begin(self, kind, key):
@@ -76,8 +80,11 @@ def check_answers(notebook):
 
 
 def check_runs_once(world):
-    running = [m.guest.session for m in world.vmm.machines if m.runs and m.guest.cell]
-    assert len(running) == len(set(running)), "A kernel runs cells in two VMs."
+    hosts = {}
+    for machine in world.vmm.machines:
+        if machine.runs and machine.guest.cell:
+            host = hosts.setdefault(machine.guest.session, machine.folder.parent)
+            assert host == machine.folder.parent, "A kernel runs cells on two hosts."
 
 
 async def check_states(host):
@@ -91,24 +98,27 @@ async def check_states(host):
             truth = ("running" if machine.runs else "paused") if is_alive else None
             assert kernel.state in ((truth,) if truth else ("suspended", "exited")), (kernel, truth)
             assert not (kernel.state == "suspended" and machine), kernel
-    assert machines.keys() == {pid for pool in pools.values() for pid in pool.pids}, (list(machines), pools)
-    assert len(list(host.paths.vms.iterdir())) == len(host.machines)
+    pooled = {pid for pool in pools.values() for pid in pool.pids}
+    assert machines.keys() <= pooled
+    crashed_in_pool = pooled - machines.keys()  # until the next start passes it over
+    assert len(list(host.paths.vms.iterdir())) == len(host.machines) + len(crashed_in_pool)
 
 
-async def check_nothing_leaks(world, hosts):
-    """Ends every kernel and every daemon."""
+async def check_nothing_leaks(world, hosts, forked=()):
+    """Ends every kernel and daemon. In a bucket, what was `forked` from is left to expire."""
     for notebook in world.notebooks:
         notebook.close()
     for host in hosts:
         await asyncio.sleep(1)
         for kernel in await host.listed():
-            await host.ask(calls.Stop(kernel))
+            with contextlib.suppress(NotFound):  # the other host has just stopped it
+                await host.ask(calls.Stop(kernel))
     await asyncio.sleep(SETTLING_SECONDS)
     for host in hosts:
         assert await host.listed() == {}
         await check_states(host)
-        names = [each.name for each in await host.ask(calls.Snapshots())]
-        assert None not in names and "before-rollback" not in names
+        automatic = [each for each in await host.ask(calls.Snapshots()) if each.name in AUTOMATIC]
+        assert [each for each in automatic if each.kernel not in forked] == []
         assert list(host.paths.running.iterdir()) == []
         assert list(host.paths.sockets.iterdir()) == [host.paths.api_socket]
     for host in hosts:

@@ -47,7 +47,7 @@ class SimulatedProcess:
         """None of its code runs again, not even a `finally`."""
         self.is_alive = False
         self._frozen = [asyncio.all_tasks(), *self._loop._scheduled, *self._loop._ready]
-        for each in [each for each in self.sockets if each.fileno() >= 0]:
+        for each in sorted((s for s in self.sockets if s.fileno() >= 0), key=socket.socket.fileno):
             self._frozen.append(IOLoop.current().handlers.get(each.fileno()))
             IOLoop.current().remove_handler(each.fileno())
             self._loop.remove_reader(each)
@@ -163,7 +163,10 @@ class SimulatedLoop(asyncio.SelectorEventLoop):
         except Exception as error:
             future.set_exception(error)
         else:
-            self.call_later(seconds, _settle, future, function, *arguments)
+            when = self.time() + seconds
+            if executor and executor._max_workers == 1:
+                when = executor.last = max(when, getattr(executor, "last", 0) + 1e-6)
+            self.call_at(when, _settle, future, function, *arguments)
         return asyncio.wrap_future(future)
 
 

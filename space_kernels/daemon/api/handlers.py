@@ -116,7 +116,7 @@ class Handlers(Transport):
     async def _call_list(self, call: calls.List) -> list[calls.Description]:
         found = []
         for user in self._visible():
-            self._warnings += user.set_aside.values()
+            self._warnings += filter(None, (user.unread, *user.set_aside.values()))
             for kernel in user.by_id.values():
                 found.append(_described(kernel))
                 found[-1].user = user.user if self._daemon.paths.system else UNSET
@@ -140,7 +140,8 @@ class Handlers(Transport):
 
     async def _attach(self, id: str, launch: calls.Launch | None) -> calls.Launched:
         if not (kernel := self._kernels.by_id.get(id)):
-            raise NotFound(f"Kernel {id!r} is gone.", "Start another.")
+            gone = NotFound(f"Kernel {id!r} is gone.", "Start another.")
+            raise self._kernels.set_aside.get(id) or self._kernels.unread or gone
         await kernel.ownership.for_a_client()
         if kernel.attached or kernel.state is State.STARTING:
             raise SpaceKernelsError(f"Kernel {id!r} has a client.", "Start another.")

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 class Kernels(Protocol):
     by_id: dict[str, Kernel]
+    unread: SpaceKernelsError | None
 
     def add(self, record: Record) -> Kernel: ...
 
@@ -84,10 +85,13 @@ class Cluster:
             async with asyncio.timeout(_LOOK_SECONDS if optional else None):
                 if self._looking:  # one that is under way may have listed too early
                     await asyncio.wait([self._looking])
-                await asyncio.shield(self._look())
+                await asyncio.wait([look := self._look()])
+                if not look.cancelled():
+                    look.result()
 
     async def _follow_claims(self) -> None:
-        if not (holder := self.host.holder):
+        # A kernel whose record is unread here may be newer than its claim.
+        if self._kernels.unread or not (holder := self.host.holder):
             return
         ending = (lease.kernel for lease in self._uploads.ending)
         self._ended_meanwhile = {*self._stopping, *ending}

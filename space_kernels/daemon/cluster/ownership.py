@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from space_kernels.base.tasks import Job, spawn
+from space_kernels.base.tasks import Job, explain, spawn
 from space_kernels.daemon.cluster.deadline import Deadline
 from space_kernels.daemon.cluster.this_host import ThisHost
 from space_kernels.daemon.cluster.uploads import Uploads
@@ -108,9 +108,13 @@ class LeasedOwnership(Ownership):
         return Outage(f"This host has no valid lease on kernel {self._kernel.id}.", "Try again.")
 
     async def for_a_client(self) -> None:
-        with contextlib.suppress(Outage):
+        try:
             async with self.holding(Need.RUN):
                 self._leaving = False
+        except Exception as error:
+            if isinstance(error, SpaceKernelsError) and not isinstance(error, Outage):
+                raise
+            log.warning("Kernel %s has no lease yet: %s", self._kernel.id, explain(error))
 
     async def fetch(self) -> None:
         if self._opened and self._opened.phase is Phase.AWAY:
@@ -171,7 +175,9 @@ class LeasedOwnership(Ownership):
             lease.published = record.snapshot
             left_by.append(claim)
 
-        while kernel.state is not State.STOPPED and now() < deadline:
+        while now() < deadline:
+            if kernel.state is State.STOPPED:
+                raise NotFound(f"Kernel {kernel.id!r} was stopped.", "Start another.")
             step = functools.partial(lease.try_to_take, take_record, has_asked=asked)
             try:
                 async with self._changing:

@@ -34,6 +34,7 @@ from space_kernels.vmm.process import identity
 
 NewVm = Callable[[], Awaitable[tuple[Sandbox, Template, VmSpec]]]
 _NEEDS = {Event.RESUME: Need.RUN, Event.CHECKPOINT: Need.RECORD}
+_EXITED = "The kernel has exited.", "Restart it, or roll it back."
 log = logging.getLogger(__name__)
 
 
@@ -142,6 +143,7 @@ class Kernel:
         return True
 
     def _enter(self, before: State) -> None:
+        self._timers.cancel_refusal()
         if State.EXITED in (before, self.state) and self.state is not State.STARTING:
             self._report()
         sandbox = self.machine.sandbox
@@ -160,6 +162,7 @@ class Kernel:
             sandbox.report_to(self)
         else:
             self._timers.stop()
+            self.worked()
 
     @contextlib.asynccontextmanager
     async def _turn(self, need: Need, *, adopted: bool = True) -> AsyncIterator[None]:
@@ -183,7 +186,7 @@ class Kernel:
         if self.state is State.STOPPED:
             raise SpaceKernelsError("The kernel has exited.", "Start a new one.")
         if process and self.state is State.EXITED:
-            raise SpaceKernelsError("The kernel has exited.", "Restart it, or roll it back.")
+            raise SpaceKernelsError(*_EXITED)
 
     async def apply(self, event: Event, name: str | None = None) -> Summary | None:
         async with self._turn(_NEEDS.get(event, Need.NOTHING)):
@@ -559,6 +562,8 @@ class Kernel:
 
     def worked(self) -> None:
         self._timers.worked()
+        if self.state is State.EXITED:
+            self._timers.refuse_later(lambda: self.relay.fail_held("KernelDied", " ".join(_EXITED)))
 
     def wanted(self) -> None:
         if self.exit_code is None:

@@ -10,6 +10,7 @@ from space_kernels.daemon.kernel.lifecycle import Event
 
 _LOOK_AGAIN_SECONDS = 5  # nothing announces that a cell has begun to wait for its client
 _LONGEST_RETRY_SECONDS = 300
+_RESTART_SECONDS = 30  # that requests to a dead process wait for its client to restart it
 
 
 class Timers:
@@ -23,6 +24,7 @@ class Timers:
         self._wanted: set[Event] = set()  # empty while the kernel has no process to look after
         self._under_way: set[Event] = set()
         self._failures: Counter[Event] = Counter()
+        self._refusal: asyncio.TimerHandle | None = None
         self.last_used = self._loop.time()
 
     def start(self) -> None:
@@ -56,6 +58,15 @@ class Timers:
         self._wanted.discard(Event.LEFT)
         if timer := self._timers.pop(Event.LEFT, None):
             timer.cancel()
+
+    def refuse_later(self, refuse: Callable[[], None]) -> None:
+        if not self._refusal or self._refusal.when() <= self._loop.time():
+            self._refusal = self._loop.call_later(_RESTART_SECONDS, refuse)
+
+    def cancel_refusal(self) -> None:
+        if self._refusal:
+            self._refusal.cancel()
+        self._refusal = None
 
     def _set(self, event: Event, seconds: float) -> None:
         if event in self._wanted and event not in self._timers:

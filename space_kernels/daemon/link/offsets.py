@@ -40,6 +40,10 @@ class AdoptedEndpoint(HostEndpoint):
             for receiver, offset in zip(self.receivers, dealt_with, strict=True):
                 receiver.received = receiver.acknowledged = offset
 
+    @property
+    def is_settled(self) -> bool:
+        return self._queued is None
+
     def _read_greeting(self) -> bool:
         epoch = self.epoch
         found = super()._read_greeting()

@@ -81,6 +81,7 @@ class UserKernels:
         self.user, self._shared = user, shared
         self.by_id: dict[str, Kernel] = {}
         self.set_aside: dict[str, SpaceKernelsError] = {}  # those whose records are damaged
+        self.unread: SpaceKernelsError | None = None  # why there may be more kernels than these
         self.watchers: list[Callable[..., object]] = []
         self.storage = UserStorage(shared.paths, shared.config.current, self._in_use, user)
         self.quotas = Quotas(shared.config, self.storage)
@@ -99,10 +100,15 @@ class UserKernels:
         return [*self._wanted, *parents, *(kernel.record.snapshot for kernel in kernels)]
 
     def find(self, prefix: str) -> Kernel:
-        id = prefix if prefix in self.by_id else resolve_id(prefix, (*self.by_id, *self.set_aside))
-        if id not in self.by_id:
+        if (id := prefix if prefix in self.by_id else self._resolve(prefix)) not in self.by_id:
             raise self.set_aside[id]
         return self.by_id[id]
+
+    def _resolve(self, prefix: str) -> str:
+        try:
+            return resolve_id(prefix, (*self.by_id, *self.set_aside))
+        except NotFound as error:
+            raise self.unread or error from None
 
     def add(
         self, record: Record, running: RunningVm | None = None, on_record: bool = False
@@ -215,7 +221,7 @@ class UserKernels:
         await kernel.launch(launch, new_vm)
 
     async def stop_by_id(self, prefix: str) -> None:
-        if (id := resolve_id(prefix, (*self.by_id, *self.set_aside))) in self.by_id:
+        if (id := self._resolve(prefix)) in self.by_id:
             await (kernel := self.by_id[id]).ownership.fetch()
             await self.stop(kernel)
         else:

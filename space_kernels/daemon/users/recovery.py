@@ -10,9 +10,10 @@ from space_kernels.daemon.kernel.lifecycle import State
 from space_kernels.daemon.storage.formats import Record, RunningVm
 from space_kernels.daemon.users.kernels import UserKernels
 from space_kernels.daemon.vm import adoption
-from space_kernels.errors import SpaceKernelsError
+from space_kernels.errors import SpaceKernelsError, Unreachable
 from space_kernels.vmm.process import pid_of
 
+_LONGEST_RETRY_SECONDS = 300
 log = logging.getLogger(__name__)
 
 
@@ -25,46 +26,63 @@ def _set_aside(kernels: UserKernels, id: str, error: SpaceKernelsError) -> None:
     log.error("%s", told)
 
 
-async def recover(kernels: UserKernels, notes: Iterable[RunningVm]) -> list[Job]:
-    """Gives the adoptions that it has begun. No kernel's fault stops another's recovery."""
-    found: list[Record] = []
-    try:
-        found, damaged = await asyncio.to_thread(kernels.storage.table.read)
-    except SpaceKernelsError as error:
-        damaged = {}
-        log.error("Suspended kernels are not listed. %s", error)
-    durable = {record.id: record for record in found}
-    living: dict[str, tuple[Record, RunningVm | None]]
-    living = {record.id: (record, None) for record in found if not record.ended}
-    for left in notes:
-        if adoptable := adoption.record_to_adopt(left, durable.get(left.record.id)):
-            living[adoptable.id] = adoptable, left
-        else:
-            await asyncio.to_thread(adoption.clear, kernels.storage.paths.vms / left.vm)
-            adoption.NoteFile(kernels.storage.paths, left.record).remove()
-    for id, damage in damaged.items():
-        _set_aside(kernels, id, damage)
-    adoptions = []
-    for id, (record, note) in living.items():
+class Recovery(Job):
+    """It is tried again while the records cannot be read. No kernel's fault stops another's."""
+
+    def __init__(self, kernels: UserKernels, notes: Iterable[RunningVm]) -> None:
+        super().__init__("Recovering kernels", self._recover, _LONGEST_RETRY_SECONDS)
+        self._kernels, self._notes = kernels, {note.record.id: note for note in notes}
+        self._seen: set[str] = set()
+        self.adoptions: list[Job] = []
+
+    async def _recover(self) -> None:
+        kernels = self._kernels
+        self._seen |= kernels.by_id.keys()
         try:
-            if not (note or record.snapshot):
-                log.warning("Kernel %s is lost: its VM ended before it had a snapshot.", id)
-                await asyncio.to_thread(kernels.storage.end, record)
-                continue
-            kernel = kernels.add(record, note, id in durable or id in damaged)
+            found, damaged = await asyncio.to_thread(kernels.storage.table.read)
+            kernels.unread = None
         except Exception as error:
-            _set_aside(kernels, id, explain(error))
-            continue
+            found, damaged, failure = [], {}, explain(error)
+            cause = f"Suspended kernels are not listed. {failure.cause}"
+            kernels.unread = Unreachable(cause, failure.fix)
+        durable = {record.id: record for record in found}
+        living = {record.id for record in found if not record.ended}
+        for id in sorted({*living, *self._notes, *damaged} - self._seen - kernels.by_id.keys()):
+            self._seen.add(id)
+            if id in damaged:
+                _set_aside(kernels, id, damaged[id])
+            try:
+                await self._bring_back(durable.get(id), self._notes.get(id), id in damaged)
+            except Exception as error:
+                _set_aside(kernels, id, explain(error))
+        if kernels.unread:
+            raise kernels.unread
+        kernels.cleanup.soon()
+        kernels.cluster.recover()
+
+    async def _bring_back(
+        self, durable: Record | None, note: RunningVm | None, is_damaged: bool
+    ) -> None:
+        kernels, record = self._kernels, note and adoption.record_to_adopt(note, durable)
+        if note and not record:
+            adoption.NoteFile(kernels.storage.paths, note.record).remove()
+            folder, note = kernels.storage.paths.vms / note.vm, None
+            Job("Removing a VM", lambda: asyncio.to_thread(adoption.clear, folder)).soon()
+        if not (record := record or durable) or record.ended:
+            return
+        kernel = kernels.add(record, note, bool(durable) or is_damaged)
         if note:
-            adoptions.append(Job(f"Adopting kernel {id}", kernel.adopt))
-            adoptions[-1].soon()
+            self.adoptions.append(Job(f"Adopting kernel {record.id}", kernel.adopt))
+            self.adoptions[-1].soon()
+        elif not record.snapshot:
+            log.warning("Kernel %s is lost: its VM ended before it had a snapshot.", record.id)
+            await kernels.stop(kernel)
+            return
         elif not record.exact and kernel.state is State.SUSPENDED:
             kernel.rewound("Its daemon or its host stopped.")
         # A reboot leaves no client, but then none has asked for the kernel's end.
         client = None if record.lasting else pid_of(record.client)
         _expect_client(kernel, note.client if note else client)
-    kernels.cleanup.soon()
-    return adoptions
 
 
 def _expect_client(kernel: Kernel, pid: int | None) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from space_kernels.base import files
+from space_kernels.daemon.link.offsets import AdoptedEndpoint
 from space_kernels.daemon.network import Networks
 from space_kernels.daemon.storage import formats
 from space_kernels.daemon.storage.formats import SnapshotMeta, StreamState
@@ -79,6 +80,8 @@ class Chain:
             if self.sandbox.files:
                 await self.sandbox.files.drain()
             link = self.sandbox.connection.endpoint
+            if isinstance(link, AdoptedEndpoint) and not link.is_settled:
+                link = HostEndpoint()  # offsets that the guest never confirmed would bar a resume
             meta = msgspec.structs.replace(meta, epoch=link.epoch, streams=_streams(link))
         return Capture(meta, taken, disk, self.sandbox.exit_code)
 
