@@ -523,7 +523,8 @@ class Kernel:
             sandbox, saved = self.machine.sandbox, None
             if sandbox and sandbox.failure:
                 await self.machine.discard()
-            await self._apply(Event.PAUSE)  # for good, even if the snapshot fails
+            elif sandbox:
+                await self._apply(Event.PAUSE)  # for good, even if the snapshot fails
             if self.machine.sandbox or (even_if_suspended and self.record.snapshot):
                 saved = await self._apply(Event.SET_ASIDE, name)
             self.clients.hold(asleep=True)
