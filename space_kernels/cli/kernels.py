@@ -3,7 +3,7 @@
 import click
 import msgspec
 
-from space_kernels.cli.terminal import json_option, say, say_json, say_table
+from space_kernels.cli.terminal import json_option, kernel_argument, say, say_json, say_table
 from space_kernels.client.daemon import Client
 from space_kernels.protocol import calls
 
@@ -25,17 +25,25 @@ def ps(as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("kernel")
-def stop(kernel: str) -> None:
-    """End a kernel. Only its named snapshots remain."""
-    Client().ask(calls.Stop(kernel))
-
-
-@click.command()
-@click.argument("kernel")
+@kernel_argument
 def connect(kernel: str) -> None:
     """Print the path of a connection file, for `jupyter console --existing`."""
     say(Client().ask(calls.Connect(kernel)))
 
 
-COMMANDS = [ps, stop, connect]
+def _action(call: type[calls.KernelCall[None]], help: str) -> click.Command:
+    @click.command(calls.name_of(call), help=help)
+    @kernel_argument
+    def action(kernel: str) -> None:
+        Client().ask(call(kernel))
+
+    return action
+
+
+_ACTIONS = {
+    calls.Stop: "End a kernel. Only its named snapshots remain.",
+    calls.Pause: "Freeze a kernel's VM. It keeps its RAM.",
+    calls.Suspend: "Store a kernel, and free its process and RAM.",
+    calls.Resume: "Wake a paused or suspended kernel. Its next cell does so too.",
+}
+COMMANDS = [ps, connect, *(_action(call, help) for call, help in _ACTIONS.items())]

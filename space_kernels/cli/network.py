@@ -5,11 +5,10 @@ import sys
 
 import click
 
-from space_kernels.cli.terminal import say
+from space_kernels.cli.terminal import kernel_argument, say
 from space_kernels.client.daemon import Client
 from space_kernels.protocol import calls
 
-_kernel = click.argument("kernel")
 _rule = click.argument("rule", nargs=-1, required=True)
 _LONGEST_INPUT = 2**16
 
@@ -20,7 +19,7 @@ def egress() -> None:
 
 
 @egress.command()
-@_kernel
+@kernel_argument
 def log(kernel: str) -> None:
     """Print what was allowed and blocked, a line each."""
     for line in Client().ask(calls.EgressLog(kernel)):
@@ -28,7 +27,7 @@ def log(kernel: str) -> None:
 
 
 @egress.command()
-@_kernel
+@kernel_argument
 @_rule
 def allow(kernel: str, rule: tuple[str, ...]) -> None:
     """Let a kernel reach what RULE names, such as example.org or db.example.org:5432."""
@@ -36,7 +35,7 @@ def allow(kernel: str, rule: tuple[str, ...]) -> None:
 
 
 @egress.command()
-@_kernel
+@kernel_argument
 @_rule
 def deny(kernel: str, rule: tuple[str, ...]) -> None:
     """Forbid what RULE names, and cut the connections that it covers."""
@@ -44,7 +43,7 @@ def deny(kernel: str, rule: tuple[str, ...]) -> None:
 
 
 @click.command()
-@_kernel
+@kernel_argument
 @click.argument("port", type=click.IntRange(1, 65535))
 @click.option("--host-port", type=click.IntRange(0, 65535), default=0, help="Default: a free one.")
 def forward(kernel: str, port: int, host_port: int) -> None:

@@ -1,4 +1,4 @@
-"""Commands that freeze, store and rewind kernels. SNAPSHOT is an id, or a name."""
+"""Commands that store and rewind kernels. SNAPSHOT is an id, or a name."""
 
 import base64
 import os
@@ -8,37 +8,14 @@ from pathlib import Path
 import click
 
 from space_kernels.base.units import format_size
-from space_kernels.cli.terminal import json_option, say, say_json, say_table
+from space_kernels.cli.terminal import json_option, kernel_argument, say, say_json, say_table
 from space_kernels.client.daemon import Client
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.protocol import calls
 
-_kernel = click.argument("kernel")
-
 
 @click.command()
-@_kernel
-def pause(kernel: str) -> None:
-    """Freeze a kernel's VM. It keeps its RAM."""
-    Client().ask(calls.Pause(kernel))
-
-
-@click.command()
-@_kernel
-def suspend(kernel: str) -> None:
-    """Store a kernel, and free its process and RAM."""
-    Client().ask(calls.Suspend(kernel))
-
-
-@click.command()
-@_kernel
-def resume(kernel: str) -> None:
-    """Wake a paused or suspended kernel. Its next cell does so too."""
-    Client().ask(calls.Resume(kernel))
-
-
-@click.command()
-@_kernel
+@kernel_argument
 @click.option("--name", help="A named snapshot is not thinned, and outlives the kernel.")
 def checkpoint(kernel: str, name: str | None) -> None:
     """Take a snapshot now, and print its id."""
@@ -62,7 +39,7 @@ def snapshots(kernel: str | None, as_json: bool) -> None:
 
 
 @click.command()
-@_kernel
+@kernel_argument
 @click.argument("snapshot")
 def rollback(kernel: str, snapshot: str) -> None:
     """Return a kernel to one of its snapshots. The present is saved first."""
@@ -71,7 +48,7 @@ def rollback(kernel: str, snapshot: str) -> None:
 
 
 @click.command()
-@_kernel
+@kernel_argument
 @click.option("--snapshot", help="Fork this snapshot, even of a kernel that has ended.")
 @click.option("--count", type=click.IntRange(1, 64), default=1, help="How many forks to make.")
 def fork(kernel: str, snapshot: str | None, count: int) -> None:
@@ -117,4 +94,4 @@ def rotate(to: str | None) -> None:
         say(f'Now set key = "{to}" under [snapshots] in config.toml.')
 
 
-COMMANDS = [pause, suspend, resume, checkpoint, snapshots, rollback, fork, export_disk, key]
+COMMANDS = [checkpoint, snapshots, rollback, fork, export_disk, key]

@@ -15,6 +15,7 @@ from space_kernels.base.programs import Progress
 from space_kernels.base.text import printable
 
 _QUIET_SECONDS = 10
+kernel_argument = click.argument("kernel")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 

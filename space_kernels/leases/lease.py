@@ -5,7 +5,7 @@ import hashlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from msgspec.structs import replace
@@ -38,7 +38,7 @@ class Phase(enum.StrEnum):
 class Standing(msgspec.Struct, frozen=True):
     """What the next daemon on this host must know."""
 
-    format: int
+    format: Annotated[int, msgspec.Meta(le=_FORMAT)]
     kernel: str
     life: float
     phase: Phase
@@ -62,14 +62,12 @@ class Holder:
 
 def _decoded(data: bytes, folder: Folder) -> Standing:
     try:
-        if (standing := msgspec.json.decode(data, type=Standing)).format <= _FORMAT:
-            return standing
+        return msgspec.json.decode(data, type=Standing)
     except msgspec.DecodeError:
-        pass
-    raise SpaceKernelsError(
-        f"A file in {folder.path / _KIND} is damaged, or is from a later release.",
-        "Upgrade space-kernels, or restore that folder.",
-    )
+        raise SpaceKernelsError(
+            f"A file in {folder.path / _KIND} is damaged, or is from a later release.",
+            "Upgrade space-kernels, or restore that folder.",
+        ) from None
 
 
 class Lease:

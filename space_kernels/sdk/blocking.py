@@ -26,12 +26,9 @@ def _wait_for(work: Awaitable[T]) -> T:
     loop = asyncio.new_event_loop()
     task = asyncio.ensure_future(work, loop=loop)
 
-    async def awaited() -> T:
-        return await task
-
     def run() -> T:
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            return runner.run(awaited())
+            return runner.run(asyncio.wait_for(task, None))  # it takes only a coroutine
 
     if not _loop_is_running():
         return run()

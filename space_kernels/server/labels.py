@@ -1,11 +1,11 @@
 """What a server notes on a kernel in the daemon, so that a later server can take it up."""
 
 from collections.abc import Mapping
+from typing import Literal
 
 import msgspec
 
 _LABEL = "jupyter-server"
-_VERSION = 1
 _LONGEST = 4096  # the daemon's limit for a label
 
 
@@ -28,7 +28,7 @@ class Note(msgspec.Struct, frozen=True):
     holder: str  # see server_lock.py
     kernel_name: str
     sessions: tuple[Session, ...]
-    version: int = _VERSION
+    version: Literal[1] = 1
 
 
 def fitted(note: Note) -> Note:
@@ -40,10 +40,9 @@ def fitted(note: Note) -> Note:
 
 def read_note(labels: Mapping[str, str]) -> Note | None:
     try:
-        note = msgspec.json.decode(labels.get(_LABEL, ""), type=Note)
+        return msgspec.json.decode(labels.get(_LABEL, ""), type=Note)
     except msgspec.DecodeError:
         return None
-    return note if note.version == _VERSION else None
 
 
 def with_note(labels: Mapping[str, str], note: Note | None) -> dict[str, str]:
