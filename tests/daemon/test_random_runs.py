@@ -109,7 +109,9 @@ class Run:
         while True:
             await asyncio.sleep(self.random.expovariate(1 / 15))
             host = self.random.choice(self.hosts)
-            match self.random.choice("edit edit kill terminate stop drain crash outage".split()):
+            match self.random.choice(
+                ["edit", "edit", "kill", "terminate", "stop", "drain", "crash", "outage"]
+            ):
                 case "edit":
                     host.configure(self.header + (text := self.random.choice(GOOD + BAD)))
                     self.log(host.name, "config", text in GOOD)

@@ -7,8 +7,6 @@ import msgspec
 import pytest
 
 from space_kernels import SpaceKernelsError
-from space_kernels.base.paths import Paths
-from space_kernels.client.daemon import Client
 from space_kernels.daemon.storage import formats
 from space_kernels.daemon.storage.kernel_table import KernelTable
 from space_kernels.images.library import read_manifest
