@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import nbformat
 import pexpect
@@ -24,6 +25,16 @@ def build_wheel(source, folder):
     command = [sys.executable, "-m", "pip", "wheel", "-qq", "--no-deps", "-w", folder, source]
     subprocess.run(command, check=True)
     return next(folder.glob("*.whl"))
+
+
+def install(folder, *arguments):
+    pip = [sys.executable, "-m", "pip", "install", "-qq", "--no-compile", "--target", folder]
+    subprocess.run([*pip, *arguments], check=True)
+
+
+def contents(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        return {member.filename: member.CRC for member in archive.infolist()}
 
 
 @pytest.fixture(scope="module")
@@ -65,10 +76,33 @@ def test_a_git_url_gives_the_same_files_as_the_wheel(wheel, tmp_path):
 
     from_git = build_wheel(f"git+file://{clone}", tmp_path / "wheel")
 
-    def contents(path):
-        return {member.filename: member.CRC for member in zipfile.ZipFile(path).infolist()}
-
     assert contents(from_git) == contents(wheel)
+
+
+def test_an_sdist_gives_the_same_files_as_the_wheel(wheel, tmp_path):
+    install(tmp_path / "tools", "hatchling")
+    build = [sys.executable, "-m", "hatchling", "build", "--target=sdist", "-d", tmp_path]
+    env = os.environ | {"PYTHONPATH": str(tmp_path / "tools")}
+    subprocess.run(build, cwd=REPOSITORY, env=env, check=True)
+
+    from_sdist = build_wheel(next(tmp_path.glob("*.tar.gz")), tmp_path / "wheel")
+
+    assert contents(from_sdist) == contents(wheel)
+
+
+@pytest.mark.parametrize("name", ["guest", "images"])
+def test_an_installed_package_finds_all_that_it_ships(wheel, tmp_path, name):
+    def files(folder):
+        found = (p for p in folder.rglob("*") if p.is_file() and "__pycache__" not in p.parts)
+        return {path.relative_to(folder): path.read_bytes() for path in found}
+
+    install(tmp_path, "--no-deps", wheel)
+    script = f"from space_kernels.base.paths import shipped; print(shipped({name!r}), end='')"
+
+    found = Path(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True))
+
+    assert found == tmp_path / "space_kernels/shipped" / name
+    assert files(found) == files(REPOSITORY / name) != {}
 
 
 def test_run(installed, path):
