@@ -11,9 +11,9 @@ import signal
 from typing import Any
 
 from guest.channels import Channels
-from guest.kernel_process import KernelProcess, Reply
+from guest.kernel_process import KernelProcess
 from guest.loop import Loop
-from guest.machine import Machine
+from guest.microvm import MicroVm
 from guest.transport import Transport
 from space_kernels.link.endpoint import GuestEndpoint
 from space_kernels.link.streams import Stream
@@ -22,7 +22,7 @@ _FROM_HOST = (Stream.FILES, Stream.AGENT, Stream.CONTROL, Stream.STDIN, Stream.S
 
 
 class Agent:
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: MicroVm) -> None:
         self._machine = machine
         self._loop, self._link = Loop(), GuestEndpoint(self._began_epoch)
         self.transport = Transport(self._loop, self._link, self._take_messages)
@@ -78,14 +78,20 @@ class Agent:
                 self._machine.set_clock(order.pop("now"))
             if "share" in order:  # these two ride on other orders, to save round trips
                 self._machine.show_workspace(order.pop("share"))
-            getattr(self, "_do_" + order.pop("op"))(reply, **order)
+            if (op := order.pop("op")) != "launcher":
+                getattr(self, "_do_" + op)(**order)
+                reply({})
+            elif self._kernel:  # the launcher answers, once it has done its part
+                self._kernel.tell_launcher(reply=reply, **order)
+            else:
+                raise RuntimeError("the kernel exited")
         except Exception as error:  # process 1 must outlive any order
             reply({"error": f"{type(error).__name__}: {error}"})
 
-    def _do_nothing(self, reply: Reply) -> None:
-        reply({})
+    def _do_nothing(self) -> None:
+        """It only carries what rides on any order."""
 
-    def _do_start(self, reply: Reply, argv: list[str], env: dict[str, str], key: str) -> None:
+    def _do_start(self, argv: list[str], env: dict[str, str], key: str) -> None:
         if self._kernel:
             raise RuntimeError("a kernel is already running")
         channels = Channels(self._loop, self._link, self._machine.run_folder, key)
@@ -101,34 +107,23 @@ class Agent:
             channels.close()
             raise
         self._channels, self._exit = channels, None
-        reply({})
 
-    def _do_signal(self, reply: Reply, number: int) -> None:
+    def _do_signal(self, number: int) -> None:
         if self._kernel:
             self._kernel.signal(number)
         self._report_exit()
-        reply({})
 
-    def _do_entropy(self, reply: Reply, entropy: str) -> None:
+    def _do_entropy(self, entropy: str) -> None:
         self._machine.add_entropy(bytes.fromhex(entropy))
-        reply({})
 
-    def _do_launcher(self, reply: Reply, order: dict[str, Any]) -> None:
-        if not self._kernel:
-            raise RuntimeError("the kernel exited")
-        self._kernel.tell_launcher(order, reply)
-
-    def _do_unshare(self, reply: Reply, path: str) -> None:
+    def _do_unshare(self, path: str) -> None:
         self._machine.hide_workspace(path)
-        reply({})
 
-    def _do_network(self, reply: Reply, **settings: str) -> None:
+    def _do_network(self, **settings: str) -> None:
         self._machine.join_network(**settings)
-        reply({})
 
-    def _do_flush(self, reply: Reply) -> None:
+    def _do_flush(self) -> None:
         self._machine.flush_disk()
-        reply({})
 
     def _reap(self) -> None:
         os.read(self._signals, 4096)

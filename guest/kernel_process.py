@@ -9,13 +9,13 @@ from collections.abc import Callable
 from typing import Any
 
 from guest.loop import Loop
-from guest.machine import Machine
+from guest.microvm import MicroVm
 
 Reply = Callable[[dict[str, Any]], None]
 
 
 class KernelProcess:
-    def __init__(self, loop: Loop, machine: Machine, argv: list[str], env: dict[str, str]) -> None:
+    def __init__(self, loop: Loop, machine: MicroVm, argv: list[str], env: dict[str, str]) -> None:
         self._loop = loop
         self._tail = b""
         self._waiting: deque[Reply] = deque()

@@ -1,4 +1,4 @@
-"""The real machine: the agent is process 1, and the kernel lives in the image's root."""
+"""The machine under the agent, which is process 1. The kernel lives in the image's root."""
 
 import ctypes
 import fcntl
@@ -71,11 +71,8 @@ def _mount_everything() -> None:
     layers = f"lowerdir=/mnt/image,upperdir={DISK}/root,workdir={DISK}/work,redirect_dir=on"
     mount("root", ROOT, "overlay", layers, _MS_NOATIME)
     # An OCI image leaves these to its runtime, and may make them links.
-    for name, text in (
-        ("hosts", "127.0.0.1 localhost space\n::1 localhost\n"),
-        ("hostname", "space\n"),
-    ):
-        _replace_in_image(f"/etc/{name}", text)
+    _replace_in_image("/etc/hosts", "127.0.0.1 localhost space\n::1 localhost\n")
+    _replace_in_image("/etc/hostname", "space\n")
     os.makedirs(f"{ROOT}/root", exist_ok=True)
     os.makedirs(f"{ROOT}/tmp", exist_ok=True)
     for shared in ("/proc", "/sys", "/dev", "/run/space"):
@@ -90,12 +87,8 @@ def _enter_image() -> None:
     os.chdir("/")
 
 
-def _kills_for_memory(events: int) -> int:
-    counts = dict(line.split() for line in os.pread(events, 4096, 0).splitlines())
-    return int(counts[b"oom_kill"])
-
-
 class MicroVm:
+    # Both have the same path for the agent and for the kernel.
     run_folder = Path("/run/space")
     launcher = run_folder / "launcher.py"
 
@@ -116,6 +109,7 @@ class MicroVm:
     def spawn(
         self, argv: list[str], env: dict[str, str], output: int, keep: int
     ) -> subprocess.Popen[bytes]:
+        """Start the kernel as a group leader, with `output` as its stdout and stderr."""
         return subprocess.Popen(
             argv,
             env={"HOME": "/root", "USER": "root", **env},
@@ -128,21 +122,26 @@ class MicroVm:
         )
 
     def end_strays(self) -> None:
+        """End whatever the last kernel left running."""
         (_CGROUP / "cgroup.kill").write_text("1")
 
     def watch_memory(self, loop: Loop, on_kill: Callable[[], None]) -> None:
+        """Call `on_kill` when a process is killed for want of memory."""
         events = os.open(_CGROUP / "memory.events", os.O_RDONLY)
-        seen = _kills_for_memory(events)
+        seen = 0
 
         def check() -> None:
             nonlocal seen
-            before, seen = seen, _kills_for_memory(events)
+            counts = dict(line.split() for line in os.pread(events, 4096, 0).splitlines())
+            before, seen = seen, int(counts[b"oom_kill"])
             if seen > before:
                 on_kill()
 
+        check()  # the cgroup is new, and a file that was never read counts as changed
         loop.watch(events, check, select.EPOLLPRI)
 
     def open_workspace(self, loop: Loop, send: Callable[[list[bytes]], None]) -> FuseSession:
+        """Make the host's folder ready to be shown. `send` passes a call to the host."""
         device = os.open("/dev/fuse", os.O_RDWR | os.O_NONBLOCK)
         mount("workspace", _WORKSPACE, "fuse", mount_options(device), _MS_NOSUID | _MS_NODEV)
         widen_readahead(Path(_WORKSPACE))
@@ -166,6 +165,7 @@ class MicroVm:
             os.rmdir(folder)
 
     def join_network(self, address: str, netmask: str, gateway: str, certificate: str) -> None:
+        """The gateway is the resolver too, and `certificate` is that of its authority."""
         Path("/proc/sys/net/ipv6/conf/eth0/disable_ipv6").write_text("1")
         _ip("address", "add", f"{address}/{netmask}", "broadcast", "+", "dev", "eth0")
         _ip("link", "set", "eth0", "up")

@@ -1,5 +1,6 @@
 """The part of the FUSE kernel protocol that we speak. <linux/fuse.h> defines it."""
 
+import enum
 import struct
 
 from space_kernels.workspace.calls import MAX_DATA
@@ -59,27 +60,21 @@ FOPEN_DIRECT_IO = 1 << 0
 FOPEN_KEEP_CACHE = 1 << 1
 WRITE_CACHE = 1 << 0
 
-_ASYNC_READ = 1 << 0
-_ATOMIC_O_TRUNC = 1 << 3
-_BIG_WRITES = 1 << 5
-_AUTO_INVAL_DATA = 1 << 12
-_ASYNC_DIO = 1 << 15
-_PARALLEL_DIROPS = 1 << 18
-_MAX_PAGES = 1 << 22
-_HANDLE_KILLPRIV_V2 = 1 << 28
+
 # Left out on purpose: the lock flags, so that the guest's kernel does the locking; the writeback
 # cache, which would ignore the host's sizes and times; and READDIRPLUS, which only pays where
 # files' names are cached.
-_FEATURES = (
-    _ASYNC_READ
-    | _ATOMIC_O_TRUNC
-    | _BIG_WRITES
-    | _AUTO_INVAL_DATA
-    | _ASYNC_DIO
-    | _PARALLEL_DIROPS
-    | _MAX_PAGES
-    | _HANDLE_KILLPRIV_V2
-)
+class _Feature(enum.IntFlag):
+    ASYNC_READ = 1 << 0
+    ATOMIC_O_TRUNC = 1 << 3
+    BIG_WRITES = 1 << 5
+    AUTO_INVAL_DATA = 1 << 12
+    ASYNC_DIO = 1 << 15
+    PARALLEL_DIROPS = 1 << 18
+    MAX_PAGES = 1 << 22
+    HANDLE_KILLPRIV_V2 = 1 << 28
+
+
 _VERSION = (7, 33)
 _BACKGROUND_REQUESTS = 32
 READAHEAD = 4 * MAX_DATA
@@ -89,7 +84,7 @@ def init_reply(request: bytes) -> bytes:
     (offered,) = U32.unpack_from(request, 12)
     return struct.pack(
         "<IIIIHHIIH34x",
-        *(*_VERSION, READAHEAD, offered & _FEATURES),
+        *(*_VERSION, READAHEAD, offered & sum(_Feature)),
         *(_BACKGROUND_REQUESTS, _BACKGROUND_REQUESTS),
         *(MAX_DATA, 1, MAX_DATA // 4096),
     )
