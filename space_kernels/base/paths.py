@@ -3,6 +3,7 @@
 import hashlib
 import os
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from space_kernels.errors import SpaceKernelsError
@@ -12,12 +13,33 @@ SYSTEM_VARIABLE = "SPACE_KERNELS_SYSTEM"
 _LONGEST_SOCKET_FOLDER = 85
 
 
+def _inside(folder: str, name: str) -> cached_property[Path]:
+    return cached_property(lambda paths: Path(getattr(paths, folder), name))
+
+
 @dataclass(frozen=True)
 class Paths:
     config: Path
     data: Path
     state: Path
     public_socket: Path | None = None  # where a system daemon's users reach it
+
+    config_file = _inside("config", "config.toml")
+    images = _inside("data", "images")
+    templates = _inside("data", "templates")
+    snapshots = _inside("data", "snapshots")
+    pinned = _inside("data", "pinned")
+    programs = _inside("data", "programs")
+    vms = _inside("state", "vms")
+    running = _inside("state", "running")
+    log = _inside("state", "daemon.log")
+    records = _inside("state", "records.sqlite")
+    # A daemon leaves this when it ends with none, and the next one removes it.
+    no_kernels = _inside("state", "no-kernels")
+    start_lock = _inside("state", "start.lock")
+    daemon_lock = _inside("state", "daemon.lock")
+    # Only the daemon's own user can reach this one.
+    api_socket = _inside("_private_sockets", "daemon.sock")
 
     @classmethod
     def from_environment(cls) -> "Paths":
@@ -55,59 +77,6 @@ class Paths:
         return self.public_socket is not None
 
     @property
-    def config_file(self) -> Path:
-        return self.config / "config.toml"
-
-    @property
-    def images(self) -> Path:
-        return self.data / "images"
-
-    @property
-    def templates(self) -> Path:
-        return self.data / "templates"
-
-    @property
-    def snapshots(self) -> Path:
-        return self.data / "snapshots"
-
-    @property
-    def pinned(self) -> Path:
-        return self.data / "pinned"
-
-    @property
-    def programs(self) -> Path:
-        return self.data / "programs"
-
-    @property
-    def vms(self) -> Path:
-        return self.state / "vms"
-
-    @property
-    def running(self) -> Path:
-        return self.state / "running"
-
-    @property
-    def log(self) -> Path:
-        return self.state / "daemon.log"
-
-    @property
-    def records(self) -> Path:
-        return self.state / "records.sqlite"
-
-    @property
-    def no_kernels(self) -> Path:
-        """A daemon leaves this when it ends with none, and the next one removes it."""
-        return self.state / "no-kernels"
-
-    @property
-    def start_lock(self) -> Path:
-        return self.state / "start.lock"
-
-    @property
-    def daemon_lock(self) -> Path:
-        return self.state / "daemon.lock"
-
-    @property
     def sockets(self) -> Path:
         """Holds a folder for each kernel's sockets."""
         return self.public_socket.parent if self.public_socket else self._private_sockets
@@ -119,11 +88,6 @@ class Paths:
             return preferred
         digest = hashlib.sha256(os.fsencode(self.state)).hexdigest()[:16]
         return Path(f"/tmp/space-kernels-{os.getuid()}-{digest}")
-
-    @property
-    def api_socket(self) -> Path:
-        """Only the daemon's own user can reach this one."""
-        return self._private_sockets / "daemon.sock"
 
 
 def shipped(name: str) -> Path:
