@@ -66,8 +66,7 @@ class Authority:
         name = x509.DNSName(host) if isinstance(host, str) else x509.IPAddress(host)
         issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
         certificate = (
-            _draft(_subject("space-kernels proxy"), key, days=30, signs_certificates=False)
-            .issuer_name(self._certificate.subject)
+            _draft("space-kernels proxy", key, days=30, issuer=self._certificate.subject)
             .add_extension(x509.SubjectAlternativeName([name]), critical=False)
             .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
             .add_extension(issuer, critical=False)
@@ -87,18 +86,16 @@ class Authority:
 
 def _new_authority() -> bytes:
     key = ec.generate_private_key(ec.SECP256R1())
-    subject = _subject(f"space-kernels authority {os.urandom(4).hex()}")
-    draft = _draft(subject, key, days=20 * 365, signs_certificates=True)
-    return _bundle(key, draft.issuer_name(subject).sign(key, hashes.SHA256()))
-
-
-def _subject(name: str) -> x509.Name:
-    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
+    draft = _draft(f"space-kernels authority {os.urandom(4).hex()}", key, days=20 * 365)
+    return _bundle(key, draft.sign(key, hashes.SHA256()))
 
 
 def _draft(
-    subject: x509.Name, key: ec.EllipticCurvePrivateKey, *, days: int, signs_certificates: bool
+    name: str, key: ec.EllipticCurvePrivateKey, *, days: int, issuer: x509.Name | None = None
 ) -> x509.CertificateBuilder:
+    """With no issuer, it is the authority's own."""
+    subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
+    signs_certificates = issuer is None
     now = datetime.datetime.now(datetime.UTC)
     usage = x509.KeyUsage(
         digital_signature=True,
@@ -115,6 +112,7 @@ def _draft(
     return (
         x509.CertificateBuilder()
         .subject_name(subject)
+        .issuer_name(issuer or subject)
         .public_key(key.public_key())
         .serial_number(x509.random_serial_number())
         .not_valid_before(now - _DAY)

@@ -26,11 +26,6 @@ class Credentials:
     def __init__(self, secrets: Iterable[Secret] = (), store: SecretStore | None = None) -> None:
         self._sources = [_Source(secret, store) for secret in secrets]
 
-    @property
-    def variables(self) -> dict[str, str]:
-        """For the guest's environment."""
-        return {each.secret.name: each.placeholder.decode() for each in self._sources}
-
     async def fill(self, to: Destination, headers: Headers) -> tuple[Headers, list[str]]:
         """The headers to send over verified TLS, and the names of the secrets now in them."""
         used = []

@@ -21,7 +21,7 @@ from space_kernels.egress.package_index import PackageIndex
 from space_kernels.egress.policy import Destination, Policy
 from space_kernels.egress.route import Context, Route
 from space_kernels.egress.settings import Settings
-from space_kernels.egress.streams import Tcp, Throttle, accept, both, readable
+from space_kernels.egress.streams import Tcp, Throttle, accept, both, ready
 from space_kernels.egress.transfer import copy
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.netns import layout
@@ -176,7 +176,7 @@ class Gateway:
     async def _answer_datagrams(self) -> None:
         server = self._namespace.dns_socket
         while True:
-            await readable(server)
+            await ready(server)
             with contextlib.suppress(OSError):
                 query, sender = server.recvfrom(resolver.LONGEST_QUERY)
                 if reply := resolver.answer(query, self._stand_ins, self._allows_name):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ipaddress import ip_network
 
 from space_kernels.egress.addresses import Address, Host, Kind, authority
-from space_kernels.egress.rules import ANY_SITE, EVERYWHERE, WEB_PORTS, WEBSOCKET, Rule, Site
+from space_kernels.egress.rules import EVERYWHERE, WEB_PORTS, WEBSOCKET, Rule, Site
 from space_kernels.egress.url_paths import possibly_under, surely_under
 
 
@@ -64,8 +64,8 @@ class Policy:
     def judge_name(self, name: str) -> Verdict:
         """Whether the guest gets an answer when it looks the name up."""
         return _verdict(
-            [r for r in self.deny if r.covers_name(name) and not (r.ports or r.limits_requests)],
-            [r for r in self.allow if r.covers_name(name)],
+            [r for r in self.deny if r.covers(name) and not (r.ports or r.limits_requests)],
+            [r for r in self.allow if r.covers(name)],
             Rule(name),
         )
 
@@ -129,29 +129,19 @@ class Policy:
 
     def _grants(self, to: Destination, kind: Kind = Kind.PUBLIC) -> list[Rule]:
         rules = [rule for rule in self.allow if rule.opens_port(to.port)]
-        if isinstance(to.host, str):
-            return [rule for rule in rules if rule.covers_name(to.host)]
-        if kind is Kind.PUBLIC:
-            return [rule for rule in rules if rule.covers_address(to.host)]
+        if isinstance(to.host, str) or kind is Kind.PUBLIC:
+            return [rule for rule in rules if rule.covers(to.host)]
         return [rule for rule in rules if rule.written_for(to.host, kind)]
 
     def _denials(self, to: Destination) -> list[Rule]:
         hosts = [host for host in (to.host, to.claimed, *to.addresses) if host is not None]
-        return [
-            rule
-            for rule in self.deny
-            if rule.covers_port(to.port)
-            and any(
-                rule.covers_name(host) if isinstance(host, str) else rule.covers_address(host)
-                for host in hosts
-            )
-        ]
+        return [r for r in self.deny if r.covers_port(to.port) and any(map(r.covers, hosts))]
 
     def _denies_names(self, port: int) -> bool:
         return any(isinstance(rule.host, str) and rule.covers_port(port) for rule in self.deny)
 
 
-def may_add(rule: Rule, bounds: Sequence[Rule], site: Site = ANY_SITE) -> bool:
+def may_add(rule: Rule, bounds: Sequence[Rule], site: Site) -> bool:
     """True if allowing `rule` opens nothing that allowing all of `bounds` would leave shut."""
     return any(rule.within(bound, site) for bound in bounds)
 

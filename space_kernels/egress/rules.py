@@ -9,6 +9,7 @@ from urllib.parse import quote
 from space_kernels.base import values as config_values
 from space_kernels.egress.addresses import (
     Address,
+    Host,
     Kind,
     Network,
     classify,
@@ -45,9 +46,6 @@ class Site:
     is_own: Callable[[Address], bool] = lambda address: True
 
 
-ANY_SITE = Site()
-
-
 @dataclass(frozen=True)
 class Rule:
     """`host` is a name, `*.suffix`, `*` or a network. An empty tuple means that none was given."""
@@ -81,15 +79,12 @@ class Rule:
     def limits_requests(self) -> bool:
         return bool(self.methods or self.paths)
 
-    def covers_name(self, name: str) -> bool:
+    def covers(self, host: Host) -> bool:
         if not isinstance(self.host, str):
-            return False
-        return name.endswith(self.host[1:]) if self.host[0] == "*" else name == self.host
-
-    def covers_address(self, address: Address) -> bool:
-        if isinstance(self.host, str):
+            return not isinstance(host, str) and plain(host) in self.host
+        if not isinstance(host, str):
             return self.host == EVERYWHERE
-        return plain(address) in self.host
+        return host.endswith(self.host[1:]) if self.host[0] == "*" else host == self.host
 
     def covers_port(self, port: int) -> bool:
         """A rule without ports covers them all here. Allowing is narrower: see `opens_port`."""
@@ -100,13 +95,13 @@ class Rule:
 
     def written_for(self, address: Address, kind: Kind) -> bool:
         """True if the rule was written for this address, and does not merely happen to span it."""
-        if isinstance(self.host, str) or not self.covers_address(address):
+        if isinstance(self.host, str) or not self.covers(address):
             return False
         if kind in (Kind.OWN, Kind.METADATA):
             return self.host.num_addresses == 1
         return self.host.prefixlen >= range_of(address)[0].prefixlen
 
-    def within(self, other: "Rule", site: Site = ANY_SITE) -> bool:
+    def within(self, other: "Rule", site: Site) -> bool:
         """True if `other`, as an allow rule, allows all that this one would."""
         paths_within = all(any(surely_under(a, b) for b in other.paths) for a in self.paths)
         return (
@@ -134,15 +129,15 @@ class Rule:
             return True
         if isinstance(self.host, str):
             if other.host == EVERYWHERE:  # which does not open a fixed name's private address
-                return site.fixed is not None and not any(map(self.covers_name, site.fixed))
-            return other.covers_name(self.host)
+                return site.fixed is not None and not any(map(self.covers, site.fixed))
+            return other.covers(self.host)
         ends = (self.host.network_address, self.host.broadcast_address)
         single = self.host.num_addresses == 1
         kinds = {end: classify(end, own=single and site.is_own(end)) for end in set(ends)}
         return all(
             other.written_for(end, kind)
             if kind is not Kind.PUBLIC and self.written_for(end, kind)
-            else other.covers_address(end)
+            else other.covers(end)
             for end, kind in kinds.items()
         )
 

@@ -25,12 +25,7 @@ class Secret:
     cache: float = 0
 
     def belongs_to(self, to: Destination) -> bool:
-        host = to.host
-        return any(
-            rule.covers_port(to.port)
-            and (rule.covers_name(host) if isinstance(host, str) else rule.covers_address(host))
-            for rule in self.hosts
-        )
+        return any(rule.covers_port(to.port) and rule.covers(to.host) for rule in self.hosts)
 
 
 def placeholder(name: str) -> str:

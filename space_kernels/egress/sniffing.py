@@ -3,6 +3,7 @@
 import contextlib
 import re
 import ssl
+import weakref
 
 from space_kernels.egress.decisions import Refusal
 from space_kernels.egress.streams import Stream
@@ -37,18 +38,16 @@ class FirstLine:
         return bool(_VERSION.search(line))
 
 
-class _Hello(ssl.SSLObject):
-    names: list[str | None]
+# What each handshake named, for as long as the handshake lasts.
+_names = weakref.WeakKeyDictionary[object, str | None]()
 
 
-def _note_name(hello: ssl.SSLSocket | ssl.SSLObject, name: str | None, _: object) -> int:
-    assert isinstance(hello, _Hello)
-    hello.names.append(name)
+def _note_name(hello: object, name: str | None, _: object) -> int:
+    _names.setdefault(hello, name)
     return ssl.ALERT_DESCRIPTION_UNRECOGNIZED_NAME
 
 
 _PROBE = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-_PROBE.sslobject_class = _Hello
 _PROBE.sni_callback = _note_name
 
 
@@ -56,15 +55,13 @@ async def server_name(stream: Stream) -> str | None:
     """The SNI of the ClientHello, which is left in the stream."""
     incoming, seen = ssl.MemoryBIO(), bytearray()
     hello = _PROBE.wrap_bio(incoming, ssl.MemoryBIO(), server_side=True)
-    assert isinstance(hello, _Hello)
-    hello.names = []
     with contextlib.suppress(ssl.SSLError):
         while len(seen) < _LONGEST_HELLO and (data := await stream.read(16384)):
             seen += data
             incoming.write(data)
             with contextlib.suppress(ssl.SSLWantReadError):
                 hello.do_handshake()
-    if not hello.names:
+    if hello not in _names:
         raise Refusal("its TLS handshake is malformed or too long")
     stream.unread(bytes(seen))
-    return hello.names[0]
+    return _names[hello]

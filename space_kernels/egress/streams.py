@@ -7,7 +7,7 @@ import ssl
 import struct
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from typing import Any
 
 CHUNK = 512 * 1024
@@ -70,7 +70,7 @@ class Tcp(Stream):
             try:
                 return self.socket.recv(CHUNK)
             except BlockingIOError:
-                await readable(self.socket)
+                await ready(self.socket)
 
     async def write(self, data: bytes) -> None:
         await self._loop.sock_sendall(self.socket, data)
@@ -176,26 +176,14 @@ class Throttle:
             await asyncio.sleep(max(0, self._busy_until - now))
 
 
-async def readable(sock: socket.socket) -> None:
+async def ready(sock: socket.socket, *, to_write: bool = False) -> None:
     """Unlike the loop's own socket calls, this can be cancelled without dropping what arrived."""
-    loop = asyncio.get_running_loop()
-    await _ready(sock.fileno(), loop.add_reader, loop.remove_reader)
-
-
-async def writable(sock: socket.socket) -> None:
-    loop = asyncio.get_running_loop()
-    await _ready(sock.fileno(), loop.add_writer, loop.remove_writer)
-
-
-async def _ready(
-    fd: int, watch: Callable[[int, Callable[[], None]], None], unwatch: Callable[[int], object]
-) -> None:
-    ready = asyncio.Event()
-    watch(fd, ready.set)
+    loop, fd, event = asyncio.get_running_loop(), sock.fileno(), asyncio.Event()
+    (loop.add_writer if to_write else loop.add_reader)(fd, event.set)
     try:
-        await ready.wait()
+        await event.wait()
     finally:
-        unwatch(fd)
+        (loop.remove_writer if to_write else loop.remove_reader)(fd)
 
 
 async def accept(listener: socket.socket) -> socket.socket:
@@ -203,7 +191,7 @@ async def accept(listener: socket.socket) -> socket.socket:
         try:
             return listener.accept()[0]
         except BlockingIOError:
-            await readable(listener)
+            await ready(listener)
         except OSError:
             # The daemon is out of descriptors or memory, which may pass.
             await asyncio.sleep(0.1)

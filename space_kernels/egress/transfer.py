@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Awaitable, Callable
 
-from space_kernels.egress.streams import Stream, Tcp, Throttle, Tls, readable, writable
+from space_kernels.egress.streams import Stream, Tcp, Throttle, Tls, ready
 
 _BULK, _PIPE_BYTES = 32 * 1024, 1024 * 1024
 
@@ -60,11 +60,11 @@ class _Pipe:
     async def carry(self, limit: int) -> int:
         source, target = self._source.fileno(), self._target.fileno()
         while (size := _splice(source, self._in, min(limit, _PIPE_BYTES))) is None:
-            await readable(self._source)
+            await ready(self._source)
         left = size
         while left:
             if (sent := _splice(self._out, target, left)) is None:
-                await writable(self._target)
+                await ready(self._target, to_write=True)
             left -= sent or 0
         return size
 

@@ -12,7 +12,7 @@ from space_kernels.egress.credentials import Credentials
 from space_kernels.egress.gateway import Gateway
 from space_kernels.egress.policy import Policy
 from space_kernels.egress.rules import read_rule
-from space_kernels.egress.secrets import read_secrets
+from space_kernels.egress.secrets import placeholder, read_secrets
 from space_kernels.egress.settings import read_network
 from space_kernels.netns.namespaces import Namespaces
 from tests.egress.world import Loop, World, plug_in
@@ -45,7 +45,7 @@ class Kernel(contextlib.ExitStack):
         authority = Authority(world.folder / "authority")
         self.bundle = folder / "bundle.pem"
         self.bundle.write_text(authority.certificate_pem)
-        self.credentials = Credentials(read_secrets(dict(secrets), "secrets", folder), store)
+        self.placeholders = {name: placeholder(name) for name in dict(secrets)}
         namespace = world.loop.wait(world.namespaces.create())
         self.callback(namespace.close)
         self.gateway = world.loop.call(
@@ -54,7 +54,7 @@ class Kernel(contextlib.ExitStack):
             policy=Policy(*([read_rule(rule, "rule") for rule in each] for each in (allow, deny))),
             settings=read_network(world.network | dict(network), "network", folder),
             authority=authority,
-            secrets=self.credentials,
+            secrets=Credentials(read_secrets(dict(secrets), "secrets", folder), store),
             on_blocked=lambda *notice: self.notices.append(notice),
             **more,
         )
@@ -95,7 +95,7 @@ class Kernel(contextlib.ExitStack):
             return False
 
     def run(self, *command, env=(), **keywords):
-        variables = trust_variables(str(self.bundle)) | self.credentials.variables | dict(env)
+        variables = trust_variables(str(self.bundle)) | self.placeholders | dict(env)
         return self.guest.run(*command, env=self.world.environment() | variables, **keywords)
 
 

@@ -63,7 +63,7 @@ def test_a_rule_is_within_another_only_if_it_opens_no_more(inner, outer, within)
 @pytest.mark.parametrize(("inner", "outer"), [("a.test", "*"), ("10.0.0.1", "10.0.0.0/8")])
 def test_on_an_unknown_host_any_name_may_be_fixed_and_any_address_its_own(inner, outer):
     assert may_add(rule(inner), [rule("b.test"), rule(outer)], SITE)
-    assert not may_add(rule(inner), [rule("b.test"), rule(outer)])
+    assert not may_add(rule(inner), [rule("b.test"), rule(outer)], Site())
     assert not may_add(rule(inner), [], SITE)
 
 
