@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 from space_kernels.base.text import last_lines, printable
 from space_kernels.errors import SpaceKernelsError
@@ -41,12 +42,13 @@ def run(
     fix: str = "Its last output follows.",
     progress: Progress = lambda line: None,
     env: Mapping[str, str] | None = None,
+    stdin: BinaryIO | int = subprocess.DEVNULL,
 ) -> None:
     """Run one step of a build. Each line of output goes to `progress`; a failure shows the last."""
     output = b""
     with subprocess.Popen(
         [require(str(command[0])), *command[1:]],
-        stdin=subprocess.DEVNULL,
+        stdin=stdin,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         env={**os.environ, **(env or {})},

@@ -17,6 +17,9 @@ RECIPES = shipped("images")
 # lz4 costs a guest the least time to read, which matters most under emulation.
 _SQUASH_OPTIONS = ("-comp", "lz4", "-no-xattrs", "-quiet", "-no-progress", "-root-mode", "755")
 _KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
+AS_TAR = (f"--mode={'root' if os.getuid() == 0 else 'unshare'}", "--format=tar")
+# Unpacks packages into a folder. It needs no privilege, and runs none of their scripts.
+AS_FILES = ("--mode=chrootless", "--variant=extract", "--format=directory")
 
 
 def check_host() -> None:
@@ -55,24 +58,10 @@ def chroot_obstacle() -> SpaceKernelsError | None:
     return None
 
 
-def debian_tar(
+def mmdebstrap(
     what: str, target: Path, options: Sequence[str], env: Mapping[str, str], progress: Progress
 ) -> None:
-    mode = f"--mode={'root' if os.getuid() == 0 else 'unshare'}"
-    _mmdebstrap(what, target, [mode, "--format=tar", *options], env, progress)
-
-
-def debian_files(
-    what: str, target: Path, options: Sequence[str], env: Mapping[str, str], progress: Progress
-) -> None:
-    """Unpack packages into a folder. It needs no privilege, and runs none of their scripts."""
-    mode = ["--mode=chrootless", "--variant=extract", "--format=directory"]
-    _mmdebstrap(what, target, [*mode, *options], env, progress)
-
-
-def _mmdebstrap(
-    what: str, target: Path, options: Sequence[str], env: Mapping[str, str], progress: Progress
-) -> None:
+    """`options` begin with AS_TAR or AS_FILES."""
     programs.run(
         what,
         [
@@ -95,15 +84,9 @@ def _mmdebstrap(
 
 
 def squash(tar: Path, target: Path) -> None:
-    script = 'tar=$1; shift; exec "$@" < "$tar"'
-    command: list[str | Path] = [
-        programs.require("mksquashfs"),
-        "-",
-        target,
-        "-tar",
-        *_SQUASH_OPTIONS,
-    ]
-    programs.run("Packing the disk", ["sh", "-c", script, "sh", tar, *command])
+    with tar.open("rb") as source:
+        command: list[str | Path] = ["mksquashfs", "-", target, "-tar", *_SQUASH_OPTIONS]
+        programs.run("Packing the disk", command, stdin=source)
 
 
 def squash_folder(folder: Path, target: Path) -> None:

@@ -87,7 +87,7 @@ def _stage(folder: Path, recipe: Recipe) -> None:
     folder.mkdir()
     shutil.copy(bootstrap.RECIPES / "image.sh", folder)
     for number, text in enumerate(recipe.requirements):
-        (folder / f"requirements-{number}.txt").write_text(text)
+        (folder / f"requirements-{number}.txt").write_text(text, "utf-8")
     (folder / "commands.sh").write_text("\n".join(recipe.commands))
     for name, source in recipe.attachments.items():
         (folder / name).parent.mkdir(parents=True)
@@ -114,6 +114,7 @@ def build_root(folder: Path, recipe: Recipe, progress: Progress) -> None:
     stage, tar = folder / "stage", folder / "root.tar"
     _stage(stage, recipe)
     options = [
+        *bootstrap.AS_TAR,
         "--variant=apt",
         "--include=" + ",".join(_BASE_PACKAGES + recipe.apt),
         '--customize-hook=mkdir "$1/build" && cp /etc/hosts "$1/etc/hosts"',
@@ -121,7 +122,7 @@ def build_root(folder: Path, recipe: Recipe, progress: Progress) -> None:
         f'--customize-hook=env -i PATH={SEARCH_PATH} HOME=/root LANG=C.UTF-8 chroot "$1"'
         " sh -c '. /build/pip.env; . /build/image.sh'",
     ]
-    bootstrap.debian_tar("Building the image", tar, options, {}, progress)
+    bootstrap.mmdebstrap("Building the image", tar, options, {}, progress)
     progress("Packing the disk")
     bootstrap.squash(tar, folder / "root.disk")
     tar.unlink()

@@ -72,12 +72,13 @@ def _read(tar: tarfile.TarFile, name: str) -> bytes:
 def _build_in_chroot(disk: Path, boot_tar: Path, script: str, progress: Progress) -> None:
     root_tar = disk.with_suffix(".tar")
     options = [
+        *bootstrap.AS_TAR,
         "--variant=extract",
         *_OPTIONS,
         f"--extract-hook=download /boot.tar {shlex.quote(str(boot_tar))}",
         '--extract-hook=rm "$1/boot.tar"',
     ]
-    bootstrap.debian_tar("Fetching Linux", root_tar, options, {"SPACE_SCRIPT": script}, progress)
+    bootstrap.mmdebstrap("Fetching Linux", root_tar, options, {"SPACE_SCRIPT": script}, progress)
     bootstrap.squash(root_tar, disk)
     root_tar.unlink()
 
@@ -86,7 +87,7 @@ def _build_unpacked(disk: Path, boot_tar: Path, script: str, progress: Progress)
     root = disk.resolve().with_suffix("")
     # The script enters the tree only to compile bytecode.
     env = {"SPACE_SCRIPT": "chroot() { :; }\n" + script}
-    bootstrap.debian_files("Fetching Linux", root, _OPTIONS, env, progress)
+    bootstrap.mmdebstrap("Fetching Linux", root, bootstrap.AS_FILES + _OPTIONS, env, progress)
     unpacked.compile_bytecode(root, "usr/lib")
     (root / "boot.tar").rename(boot_tar)
     bootstrap.squash_folder(root, disk)

@@ -61,7 +61,7 @@ def _install(root: Path, requirements: Sequence[str], progress: Progress) -> Non
         variables["PIP_CERT"] = str(ca_bundle)
     listing = root / "requirements.txt"
     for text in (wheel.as_uri(), *requirements):
-        listing.write_text(text)
+        listing.write_text(text, "utf-8")
         programs.run(
             "Installing the Python packages",
             [
@@ -93,7 +93,7 @@ def build_root(
     """Write root.disk into `folder`."""
     root = folder.resolve() / "root"
     options = ["--include=?essential", "--include=" + ",".join((*_TAKEN_FOR_GRANTED, *packages))]
-    bootstrap.debian_files("Building the image", root, options, {}, progress)
+    bootstrap.mmdebstrap("Building the image", root, [*bootstrap.AS_FILES, *options], {}, progress)
     _configure(root)
     _install(root, requirements, progress)
     progress("Compiling bytecode")
