@@ -114,13 +114,11 @@ def carry_out(request: dict[str, str], namespaces: list[int]) -> list[int]:
 
 
 def answer(daemon: socket.socket, message: bytes, given: list[int]) -> None:
-    made: list[int] = []
-    failure: tuple[str, ...] = ()
+    """The reply is empty, or else the step that failed and why."""
     try:
-        made = carry_out(json.loads(message), given)
+        socket.send_fds(daemon, [b"[]"], carry_out(json.loads(message), given))
     except Failure as error:
-        failure = error.args
-    socket.send_fds(daemon, [json.dumps(failure).encode()], made)
+        daemon.send(json.dumps(error.args).encode())
 
 
 def serve(daemon: socket.socket) -> None:

@@ -53,12 +53,90 @@ def _program(name: str) -> str:
     )
 
 
-class _Helper:
+class Namespace:
+    """Start the VMM as `command_prefix + command`, with `pass_fds`."""
+
+    def __init__(self, maker: "Namespaces", nsenter: str, fds: Sequence[int]) -> None:
+        self._maker = maker
+        self.listener, self.dns_socket = socket.socket(fileno=fds[0]), socket.socket(fileno=fds[1])
+        self.listener.setblocking(False)
+        self.dns_socket.setblocking(False)
+        self.pass_fds = tuple(fds[2:])
+        self.command_prefix = [nsenter, f"--net=/proc/self/fd/{fds[2]}"]
+        if fds[3:]:
+            self.command_prefix += [f"--user=/proc/self/fd/{fds[3]}", "--preserve-credentials"]
+        self.command_prefix.append("--")
+
+    async def new_socket(self) -> socket.socket:
+        """A TCP socket that can reach the guest."""
+        if not self.pass_fds:
+            raise ConnectionAbortedError("the namespace is closed")
+        (fd,) = await self._maker.ask({"op": "socket"}, self.pass_fds)
+        made = socket.socket(fileno=fd)
+        made.setblocking(False)
+        return made
+
+    def close(self) -> None:
+        """Close its gateway first. The kernel frees the rest when the VMM has exited."""
+        self.listener.close()
+        self.dns_socket.close()
+        fds, self.pass_fds = self.pass_fds, ()
+        for fd in fds:
+            os.close(fd)
+
+
+def host_obstacle() -> SpaceKernelsError | None:
+    """`Namespaces.obstacle`, for a caller that has no event loop."""
+
+    async def probe() -> SpaceKernelsError | None:
+        namespaces = Namespaces()
+        try:
+            return await namespaces.obstacle()
+        finally:
+            await namespaces.close()
+
+    return asyncio.run(probe())
+
+
+class Namespaces:
     """Talks to the helper from one thread, so that requests and replies stay in step."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "namespaces")
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._probe: asyncio.Task[SpaceKernelsError | None] | None = None
+
+    async def obstacle(self) -> SpaceKernelsError | None:
+        """What keeps this host from giving kernels a network, as found by trying it once."""
+        self._probe = self._probe or asyncio.create_task(self._try())
+        return await asyncio.shield(self._probe)
+
+    async def create(self) -> Namespace:
+        nsenter = _program("nsenter")
+        request = {"op": "create", "nft": _program("nft")}
+        return Namespace(self, nsenter, await self.ask(request))
+
+    async def adopt(self, pid: int) -> Namespace:
+        """The one that a process is in. Whoever listened there before must be gone."""
+        nsenter = _program("nsenter")
+        with contextlib.ExitStack() as undo:
+            handles = []
+            for kind in ("net", "user"):
+                if not os.path.samefile(f"/proc/{pid}/ns/{kind}", f"/proc/self/ns/{kind}"):
+                    handles.append(os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY))
+                    undo.callback(os.close, handles[-1])
+                elif kind == "net":
+                    raise OSError("it has no network namespace of its own")
+            listeners = await self.ask({"op": "listen"}, handles)
+            undo.pop_all()
+        return Namespace(self, nsenter, [*listeners, *handles])
+
+    async def _try(self) -> SpaceKernelsError | None:
+        try:
+            (await self.create()).close()
+        except SpaceKernelsError as error:
+            return error
+        return None
 
     async def ask(self, request: object, fds: Sequence[int] = ()) -> list[int]:
         # Copies, as the caller may close its own before the thread gets to them.
@@ -115,89 +193,3 @@ def _discard(job: Future[list[int]]) -> None:
     if not job.exception():
         for fd in job.result():
             os.close(fd)
-
-
-class Namespace:
-    """Start the VMM as `command_prefix + command`, with `pass_fds`."""
-
-    def __init__(self, helper: _Helper, nsenter: str, fds: Sequence[int]) -> None:
-        self._helper = helper
-        self.listener, self.dns_socket = socket.socket(fileno=fds[0]), socket.socket(fileno=fds[1])
-        self.listener.setblocking(False)
-        self.dns_socket.setblocking(False)
-        self.pass_fds = tuple(fds[2:])
-        self.command_prefix = [nsenter, f"--net=/proc/self/fd/{fds[2]}"]
-        if fds[3:]:
-            self.command_prefix += [f"--user=/proc/self/fd/{fds[3]}", "--preserve-credentials"]
-        self.command_prefix.append("--")
-
-    async def new_socket(self) -> socket.socket:
-        """A TCP socket that can reach the guest."""
-        if not self.pass_fds:
-            raise ConnectionAbortedError("the namespace is closed")
-        (fd,) = await self._helper.ask({"op": "socket"}, self.pass_fds)
-        made = socket.socket(fileno=fd)
-        made.setblocking(False)
-        return made
-
-    def close(self) -> None:
-        """Close its gateway first. The kernel frees the rest when the VMM has exited."""
-        self.listener.close()
-        self.dns_socket.close()
-        fds, self.pass_fds = self.pass_fds, ()
-        for fd in fds:
-            os.close(fd)
-
-
-def host_obstacle() -> SpaceKernelsError | None:
-    """`Namespaces.obstacle`, for a caller that has no event loop."""
-
-    async def probe() -> SpaceKernelsError | None:
-        namespaces = Namespaces()
-        try:
-            return await namespaces.obstacle()
-        finally:
-            await namespaces.close()
-
-    return asyncio.run(probe())
-
-
-class Namespaces:
-    def __init__(self) -> None:
-        self._helper = _Helper()
-        self._probe: asyncio.Task[SpaceKernelsError | None] | None = None
-
-    async def obstacle(self) -> SpaceKernelsError | None:
-        """What keeps this host from giving kernels a network, as found by trying it once."""
-        self._probe = self._probe or asyncio.create_task(self._try())
-        return await asyncio.shield(self._probe)
-
-    async def create(self) -> Namespace:
-        nsenter = _program("nsenter")
-        request = {"op": "create", "nft": _program("nft")}
-        return Namespace(self._helper, nsenter, await self._helper.ask(request))
-
-    async def adopt(self, pid: int) -> Namespace:
-        """The one that a process is in. Whoever listened there before must be gone."""
-        nsenter = _program("nsenter")
-        with contextlib.ExitStack() as undo:
-            handles = []
-            for kind in ("net", "user"):
-                if not os.path.samefile(f"/proc/{pid}/ns/{kind}", f"/proc/self/ns/{kind}"):
-                    handles.append(os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY))
-                    undo.callback(os.close, handles[-1])
-                elif kind == "net":
-                    raise OSError("it has no network namespace of its own")
-            listeners = await self._helper.ask({"op": "listen"}, handles)
-            undo.pop_all()
-        return Namespace(self._helper, nsenter, [*listeners, *handles])
-
-    async def close(self) -> None:
-        await self._helper.close()
-
-    async def _try(self) -> SpaceKernelsError | None:
-        try:
-            (await self.create()).close()
-        except SpaceKernelsError as error:
-            return error
-        return None

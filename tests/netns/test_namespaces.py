@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import signal
@@ -8,8 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from space_kernels.base import programs
-from space_kernels.netns import layout
+from space_kernels.base import libc, programs
+from space_kernels.base.threads import in_own_thread
+from space_kernels.netns import layout, tap
 from space_kernels.netns.namespaces import Namespaces
 from tests.support.proc import links_in
 
@@ -152,3 +154,23 @@ def test_a_closed_namespace_is_held_by_nobody_and_a_dead_helper_is_replaced(worl
     second.close()
     world.loop.wait(namespaces.close())
     assert set(me.children()) <= others
+
+
+def test_a_jail_s_thread_gives_the_tap_to_its_uid_and_keeps_nothing_open(world):
+    namespace = world.loop.wait(world.namespaces.create())
+    show = [*namespace.command_prefix, "ip", "-json", "-details", "address", "show", layout.TAP]
+
+    def give():
+        libc.call("setns", namespace.pass_fds[0], libc.CLONE_NEWNET)
+        before = set(os.listdir("/proc/self/fd"))
+        tap.give_to(54321)
+        return set(os.listdir("/proc/self/fd")) - before
+
+    with contextlib.closing(namespace):
+        left_open = in_own_thread(give).result()
+        (shown,) = json.loads(subprocess.check_output(show, pass_fds=namespace.pass_fds))
+
+    assert shown["linkinfo"]["info_data"]["user"] == 54321
+    assert shown["address"] == layout.TAP_MAC
+    assert [each["local"] for each in shown["addr_info"]] == [layout.GATEWAY_ADDRESS]
+    assert not left_open
