@@ -42,6 +42,7 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 check-bundle: test-packages .venv/dev
 	scripts/build-lab --check

@@ -16,6 +16,7 @@ from tornado import httpserver, netutil
 
 from space_kernels.base.paths import Paths, private_folder
 from space_kernels.base.revision import revision
+from space_kernels.base.tasks import Job
 from space_kernels.config.source import ConfigSource
 from space_kernels.daemon.api.handlers import application
 from space_kernels.daemon.api.transport import Api
@@ -58,12 +59,16 @@ async def _serve(
     paths: Paths, templates: Templates, idle_seconds: float | None, ready: Callable[[], None]
 ) -> None:
     api = Api(daemon := Daemon(paths, templates), idle_seconds)
+    on_signal = asyncio.get_running_loop().add_signal_handler
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, api.idle_exit.finished.set)
+        on_signal(number, api.idle_exit.finished.set)
     await daemon.recover()
     with contextlib.ExitStack() as stack:
         _listen(api, stack)
         if paths.system:
+            # A service's VMs end with it, so it tries to save them for as long as it is let.
+            on_signal(signal.SIGTERM, (stopping := Job("Stopping", api.shut_down)).soon)
+            stack.callback(stopping.cancel)
             daemon.warming.soon()
             _tell_systemd("READY=1")
         ready()

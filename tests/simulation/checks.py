@@ -93,11 +93,15 @@ async def check_states(host):
     machines = {each.pid: each for each in host.machines}
     for kernel in listed.values():
         machine = machines.pop(kernel.pid, None)
-        if not kernel.host:
-            is_alive = machine and machine.guest.words is not None
-            truth = ("running" if machine.runs else "paused") if is_alive else None
-            assert kernel.state in ((truth,) if truth else ("suspended", "exited")), (kernel, truth)
-            assert not (kernel.state == "suspended" and machine), kernel
+        if kernel.host:  # another
+            true = [kernel.state]
+        elif not machine:
+            true = ["suspended", "exited"]
+        elif machine.runs:
+            true = ["exited" if machine.guest.words is None else "running"]
+        else:  # a guest that was frozen as its kernel died has had no chance to say so
+            true = ["paused", "exited"] if machine.guest.words is None else ["paused"]
+        assert kernel.state in true, kernel
     pooled = {pid for pool in pools.values() for pid in pool.pids}
     assert machines.keys() <= pooled
     crashed_in_pool = pooled - machines.keys()  # until the next start passes it over

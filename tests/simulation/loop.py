@@ -7,6 +7,7 @@ Together with a seed, that makes each run repeat itself.
 import asyncio
 import contextlib
 import contextvars
+import functools
 import os
 import random
 import selectors
@@ -18,6 +19,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from tornado.ioloop import IOLoop
 
 _PROCESS = contextvars.ContextVar("process", default=None)
+jobs_under_way = []  # so it is true within what would be a thread
 _TURN_SECONDS = 1e-5
 _EPOCH = 1_800_000_000
 
@@ -156,8 +158,8 @@ class SimulatedLoop(asyncio.SelectorEventLoop):
         future = Future()
         future.set_running_or_notify_cancel()  # as in a thread, nothing can call it back
         job = function
-        while hasattr(job, "func") and job.args:  # asyncio.to_thread's wrapping
-            job = job.args[0]
+        while isinstance(job, functools.partial):  # asyncio.to_thread wraps it in `Context.run`
+            job = job.args[0] if job.func.__name__ == "run" else job.func
         try:
             seconds = self.before_job(job) or self.random.uniform(0, 0.003)
         except Exception as error:
@@ -171,8 +173,11 @@ class SimulatedLoop(asyncio.SelectorEventLoop):
 
 
 def _settle(future, function, *arguments):
+    jobs_under_way.append(function)
     try:
-        future.set_result(function(*arguments))
+        settle = functools.partial(future.set_result, function(*arguments))
     except Exception as error:
-        future.set_exception(error)
+        settle = functools.partial(future.set_exception, error)
+    jobs_under_way.pop()
+    settle()
     return future

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import socket
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from space_kernels.errors import SpaceKernelsError, Unreachable
 from space_kernels.link import zmtp
@@ -93,8 +94,9 @@ class Notebook:
         self._sockets, self._attachment = [], None
         self._now = asyncio.get_running_loop().time
 
-    async def start(self, profile="python", **options):
-        return await self._open(calls.Start(self.id, "key", profile, LAUNCH, **options))
+    async def start(self, profile="python", cwd="/", **options):
+        launch = calls.Launch(cwd, {}, [], [])
+        return await self._open(calls.Start(self.id, "key", profile, launch, **options))
 
     async def attach(self):
         return await self._open(calls.Attach(self.id))
@@ -102,6 +104,7 @@ class Notebook:
     async def _open(self, call):
         response = await self.client.async_open(call)
         info = (await response.async_result()).connection
+        self.sockets_folder = Path(info["ip"]).parent
         self._key, self._welcomed = info["key"].encode(), asyncio.Event()
         self.exit_code, self.is_gone = None, False
         self._attachment = asyncio.create_task(self._stay_attached(response))

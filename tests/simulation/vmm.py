@@ -229,7 +229,7 @@ class MemoryVmm:
 
     async def restore(self, setting):
         self.restores += 1
-        await self._step("restore")
+        await self._step("restore_vm")
         memory = (setting.folder / base.MEMORY).read_bytes()
         return self._start(setting, pickle.loads(memory), memory)
 

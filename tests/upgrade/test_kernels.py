@@ -148,11 +148,9 @@ def test_a_running_cell_and_its_old_client_outlast_the_upgrade_of_the_daemon(
 
         assert old("manager.is_alive()")
         described = upgraded.describe(kernel_id)
-        expected = ("running", vm) if how == "killed" else ("suspended", None)
-        assert (described["state"], described["pid"], described["attached"]) == (*expected, True)
+        assert (described["pid"] == vm, described["attached"]) == (how == "killed", True)
         notebook.wait_for("iopub_welcome")
         (tmp_path / "go").touch()
-        upgraded.client.call("resume", kernel=kernel_id)
         result = notebook.finish(request)
         assert (result.stdout, result.error) == ("b\n", None)
 

@@ -67,9 +67,7 @@ class Handlers(Transport):
 
     async def _call_shutdown(self, call: calls.Shutdown) -> None:
         self._only_for_the_admin("drain or stop it")
-        with self._daemon.memory.closed():
-            await self._daemon.drain()
-        self._api.idle_exit.finished.set()
+        await self._api.shut_down()
 
     async def _call_prepare(self, call: calls.Prepare) -> None:
         pools, config = self._daemon.pools, self._config()

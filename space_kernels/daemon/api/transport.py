@@ -44,6 +44,12 @@ class Api:
             self.monitoring, self.audit = Monitoring(daemon), Audit(target)
             daemon.observers.append(self.audit.happened)
 
+    async def shut_down(self) -> None:
+        """Raises, and the daemon stays, unless every kernel is saved."""
+        with self.daemon.memory.closed():
+            await self.daemon.drain()
+        self.idle_exit.finished.set()
+
 
 class Transport(web.RequestHandler):
     """A subclass has a method `_call_NAME` for each call. Its annotation is the call's contract."""

@@ -1,4 +1,5 @@
 import ast
+import re
 
 import pytest
 
@@ -78,3 +79,14 @@ def test_a_snapshot_is_found_by_id_prefix_or_the_newest_of_a_name():
 def test_an_incompatible_host_is_refused_by_name():
     with pytest.raises(SpaceKernelsError, match="CPU model 'Zen', and this host has 'Xeon'"):
         check_compatible({"VMM": "x", "CPU model": "Zen"}, {"VMM": "x", "CPU model": "Xeon"})
+
+
+def test_the_manual_has_the_table_that_the_code_has():
+    text = (REPOSITORY / "docs/architecture.md").read_text()
+    documented = {
+        (State(state), Event[event]): State(state if to == "the same" else to)
+        for event, states, to in re.findall(r"^\| `([A-Z_]+)` \| (.+?) \| (.+?) \|", text, re.M)
+        for state in states.split(", ")
+    }
+
+    assert documented == {pair: transition.state for pair, transition in TRANSITIONS.items()}

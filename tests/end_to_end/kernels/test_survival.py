@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+import space_kernels
 from space_kernels import SpaceKernelsError
 from space_kernels.base import programs
 from tests.support.notebook import Notebook, attach
@@ -26,13 +27,85 @@ def test_a_stopped_daemon_suspends_a_running_cell_which_the_next_one_finishes(
     host.stop_daemon()
     host.start_daemon()
 
-    assert notebook.manager.is_alive()
     assert host.state(notebook) == "suspended"
+    assert notebook.manager.is_alive()  # which attaches again, and so wakes it
     notebook.wait_for("iopub_welcome")
     (tmp_path / "go").touch()
-    host.do("resume", notebook)
     result = notebook.finish(request)
     assert (result.stdout, result.error) == ("b\n", None)
+
+
+@pytest.mark.slow("firecracker")
+def test_a_cell_that_run_waits_for_finishes_after_a_daemon_stop(host, tmp_path):
+    def restart_daemon(output):
+        if not (tmp_path / "go").exists():
+            host.stop_daemon()
+            host.start_daemon()
+            (tmp_path / "go").touch()
+
+    code = "import os\nprint('a', flush=True)\nwhile not os.path.exists('go'): pass\nprint('b')"
+    with space_kernels.start("small", cwd=tmp_path) as kernel:
+        result = kernel.run(code, on_output=restart_daemon)
+
+    assert (result.text, result.error) == ("a\nb\n", None)
+
+
+def test_a_typo_in_the_config_or_a_full_store_costs_nothing_when_the_host_shuts_down(host, start):
+    def shut_down():
+        host.daemon.terminate()
+        status = host.daemon.wait()
+        host.start_daemon()
+        assert notebook.manager.is_alive()
+        notebook.wait_for("iopub_welcome")
+        return status
+
+    notebook = start("small")
+    notebook.run("x = 41")
+    vm, good = host.describe(notebook.id)["pid"], host.paths.config_file.read_text()
+    host.client.call("fill_disk", full=True)
+    assert shut_down() != 0
+    assert f"Kernel {notebook.id} could not be suspended" in host.paths.log.read_text()
+    assert host.describe(notebook.id)["pid"] == vm
+
+    host.paths.config_file.write_text('memroy = "2g"\n' + good)
+    try:
+        assert shut_down() == 0
+        assert "memroy" in host.cli("ps").stderr
+        result = notebook.run("print(x + 1)")
+    finally:
+        host.paths.config_file.write_text(good)
+    assert (result.stdout, result.stderr) == ("42\n", "")
+
+
+@pytest.mark.slow("firecracker")
+def test_a_kernel_in_a_folder_whose_name_is_not_utf8_is_saved_and_woken(host, start, tmp_path):
+    (folder := tmp_path / os.fsdecode(b"caf\xe9")).mkdir()
+    notebook = start("small", cwd=str(folder))
+    notebook.run("x = 41")
+    host.stop_daemon()
+    host.start_daemon()
+    assert notebook.manager.is_alive()
+    notebook.wait_for("iopub_welcome")
+
+    assert notebook.value("open('result', 'w').write(str(x + 1))") == 2
+    assert (folder / "result").read_text() == "42"
+
+
+@pytest.mark.parametrize("end", ["import ctypes; ctypes.string_at(0)", "exit()"])
+@pytest.mark.slow("firecracker")
+def test_a_kernel_whose_process_has_ended_says_so_and_is_rolled_back(host, tmp_path, end):
+    with space_kernels.start("small", cwd=tmp_path) as kernel:
+        kernel.run("x = 41")
+        before = kernel.checkpoint()
+        with contextlib.closing(host.client.open("watch")) as watch:
+            watch.result()
+            kernel.run(end)
+            assert watch.line() == {"kernel": kernel.id, "action": "exited", "state": "exited"}
+        assert kernel.state() == "exited"
+
+        kernel.rollback(before)
+
+        assert (kernel.state(), kernel.run("x + 1").text) == ("running", "42")
 
 
 @pytest.mark.slow("firecracker")
