@@ -86,9 +86,9 @@ async def test_a_fault_at_any_await_loses_nothing_in_silence_and_leaks_nothing(
         if operation in ("rollback", "restart", "stop"):
             history.begin(history.asked, notebook.id)
 
-        with striking(world, host, history, fault, at) as struck:
-            with contextlib.suppress(SpaceKernelsError):
-                await OPERATIONS[operation](notebook)
+        strike = striking(world, host, history, fault, at)
+        with strike as struck, contextlib.suppress(SpaceKernelsError):
+            await OPERATIONS[operation](notebook)
         print("Struck at", at, struck)
         assert host.daemon or await host.start_daemon()
         await asyncio.sleep(60)
