@@ -17,6 +17,8 @@ from space_kernels.vmm.base import Shape
 from space_kernels.workspace.host.shares import Share
 
 FORMAT = 1
+# Counts the releases of the guest's agent. A VM keeps the one that it was made with.
+AGENT = 2
 T = TypeVar("T")
 _STORED_NAMES = {"spec": "blueprint"}
 _NOT_UTF8 = 1  # the msgpack extension for a str with surrogates, as a path can have
@@ -45,6 +47,7 @@ class VmSpec(msgspec.Struct, frozen=True):
     network: bool
     template: str  # names the folder that keeps its disks and its Firecracker
     ceiling: tuple[str, ...] | None = None  # all that it can ever be allowed, if it was narrowed
+    agent: int = 1
 
     @property
     def shape(self) -> Shape:

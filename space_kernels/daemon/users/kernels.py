@@ -23,7 +23,7 @@ from space_kernels.daemon.kernel.ownership import Ownership
 from space_kernels.daemon.kernel.services import Services
 from space_kernels.daemon.network import Networks
 from space_kernels.daemon.storage.cleanup import Cleanup
-from space_kernels.daemon.storage.formats import Record, RunningVm, VmSpec
+from space_kernels.daemon.storage.formats import AGENT, Record, RunningVm, VmSpec
 from space_kernels.daemon.storage.user_storage import UserStorage, resolve_snapshot
 from space_kernels.daemon.templates.pool import Pools
 from space_kernels.daemon.templates.templates import Template
@@ -71,9 +71,8 @@ def _spec(
     template: Template, profile: Profile, share: Share | None, ceiling: tuple[str, ...] | None
 ) -> VmSpec:
     vmm, kernel, network = template.vmm, template.kernel, template.network
-    return VmSpec(
-        profile, kernel, share, vmm.name, vmm.fingerprint, {}, network, template.key, ceiling
-    )
+    made_from = vmm.name, vmm.fingerprint, {}, network, template.key
+    return VmSpec(profile, kernel, share, *made_from, ceiling, AGENT)
 
 
 class UserKernels:
