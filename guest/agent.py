@@ -76,7 +76,9 @@ class Agent:
         try:
             if "now" in order:
                 self._machine.set_clock(order.pop("now"))
-            if "share" in order:  # these two ride on other orders, to save round trips
+            if "zone" in order:
+                self._machine.set_zone(*order.pop("zone"))
+            if "share" in order:  # these three ride on other orders, to save round trips
                 self._machine.show_workspace(order.pop("share"))
             if (op := order.pop("op")) != "launcher":
                 getattr(self, "_do_" + op)(**order)

@@ -89,8 +89,11 @@ def individualise(app: Any, session: str) -> None:
 
 def claim(app: Any, cwd: str, env: dict[str, str]) -> None:
     os.environ.update(env)
-    if "TZ" in env:
+    if "TZ" in os.environ:  # the C library reads a zone's file again only once TZ has changed
+        os.putenv("TZ", "UTC0")
         time.tzset()
+        os.putenv("TZ", os.environ["TZ"])
+    time.tzset()
     if "JPY_SESSION_NAME" in env:
         app.shell.user_ns["__session__"] = env["JPY_SESSION_NAME"]
     os.chdir(os.path.expanduser(cwd))

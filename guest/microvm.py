@@ -1,5 +1,6 @@
 """The machine under the agent, which is process 1. The kernel lives in the image's root."""
 
+import contextlib
 import ctypes
 import fcntl
 import os
@@ -12,6 +13,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from guest import time_zone
 from guest.loop import Loop
 from guest.mount.session import FuseSession, mount_options, widen_readahead
 
@@ -94,6 +96,7 @@ class MicroVm:
 
     def __init__(self) -> None:
         _mount_everything()
+        self._zone: tuple[str, str] | None = None
         self._made_for_workspace: list[str] = []
         shutil.copy(Path(__file__).with_name("launcher.py"), self.launcher)
         socket.sethostname("space")
@@ -179,6 +182,12 @@ class MicroVm:
 
     def set_clock(self, now: float) -> None:
         time.clock_settime(time.CLOCK_REALTIME, now)
+
+    def set_zone(self, name: str, data: str) -> None:
+        if (name, data) != self._zone:
+            with contextlib.suppress(OSError):  # a full disk must not stop a restart
+                time_zone.install(ROOT, name, bytes.fromhex(data))
+                self._zone = name, data
 
     def add_entropy(self, entropy: bytes) -> None:
         with open("/dev/urandom", "wb", buffering=0) as pool:

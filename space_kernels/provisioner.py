@@ -13,6 +13,7 @@ from jupyter_client.connect import KernelConnectionInfo
 from jupyter_client.provisioning.provisioner_base import KernelProvisionerBase
 from traitlets import Unicode
 
+from space_kernels.base.time_zone import local_zone
 from space_kernels.client.daemon import Client, Response, warn_once
 from space_kernels.client.fast_ready import use_fast_ready_clients
 from space_kernels.errors import BadInput, SpaceKernelsError, Unreachable
@@ -27,8 +28,8 @@ def launch_request(
     client: Client, cwd: str | os.PathLike[str] | None, env: Mapping[str, str]
 ) -> calls.Launch:
     private, pythons = off_limits.private_folders(client.paths), off_limits.python_environments()
-    folder = os.path.abspath(cwd or ".")
-    return calls.Launch(folder, dict(env), private, pythons, client.file_server_name)
+    folder, zone = os.path.abspath(cwd or "."), local_zone(env)
+    return calls.Launch(folder, dict(env), private, pythons, client.file_server_name, zone)
 
 
 class SpaceProvisioner(KernelProvisionerBase):

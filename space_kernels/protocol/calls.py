@@ -10,6 +10,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar, get_args
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+from space_kernels.base.time_zone import Zone
 from space_kernels.snapshots.manifest import Summary
 
 R = TypeVar("R")
@@ -31,6 +32,7 @@ class Launch(Struct, frozen=True):
     private: list[str]
     environments: list[str]
     porter: str = ""  # the name of its file server
+    zone: Zone | None = None
 
 
 class Limits(Struct, frozen=True, forbid_unknown_fields=True):

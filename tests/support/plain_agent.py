@@ -36,6 +36,7 @@ class PlainMachine:
         pass
 
     end_strays = watch_memory = set_clock = add_entropy = flush_disk = _leave_the_host_alone
+    set_zone = _leave_the_host_alone
     show_workspace = hide_workspace = resend = _leave_the_host_alone  # it is in the real folder
 
     def open_workspace(self, loop, send):

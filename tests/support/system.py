@@ -96,8 +96,8 @@ class User(Client):
             contextlib.closing(UsersKernel(self, kernel, attachment))
         )
 
-    def start(self, profile="small", cwd="/", kernel=None, **options):
-        launch, key = launch_request(self, cwd, {}), secrets.token_hex(16)
+    def start(self, profile="small", cwd="/", kernel=None, env=(), **options):
+        launch, key = launch_request(self, cwd, dict(env)), secrets.token_hex(16)
         kernel = kernel or str(uuid.uuid4())
         return self._attachment("start", kernel, key=key, profile=profile, launch=launch, **options)
 

@@ -333,7 +333,7 @@ class Kernel:
             if not (replaced := await machine.replace_process()):
                 await self._admit()
                 await machine.use_clone(*await new_vm())
-        await machine.claim(launch.cwd, launch.env, first=not replaced)
+        await machine.claim(launch, first=not replaced)
         self._require(process=True)
         if not (kept_disk or is_first):
             text = notices.older_disk(record.saved if replaced else None)

@@ -8,7 +8,7 @@ import contextlib
 import logging
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -24,9 +24,11 @@ from space_kernels.daemon.vm.kernel_setup import HOME, KernelSetup, guest_key, p
 from space_kernels.daemon.vm.memory_cache import MemoryCache
 from space_kernels.daemon.vm.sandbox import Sandbox
 from space_kernels.daemon.vm.snapshot import Capture, Chain, Unpacked, copy_snapshot
+from space_kernels.daemon.vm.time_zone import guest_zone
 from space_kernels.daemon.workspace.local import unless_abandoned
 from space_kernels.egress.decisions import OnBlocked
 from space_kernels.errors import SpaceKernelsError
+from space_kernels.protocol.calls import Launch
 from space_kernels.snapshots.store import Summary
 from space_kernels.vmm import choice
 from space_kernels.vmm.base import Vmm
@@ -168,16 +170,17 @@ class Machine:
         await self._setup(sandbox).individualise()
         return True
 
-    async def claim(self, cwd: str, client_env: Mapping[str, str], *, first: bool) -> None:
+    async def claim(self, launch: Launch, *, first: bool) -> None:
         spec, sandbox = self._record.spec, self._live
-        cwd = await self._services.workspaces.cwd(spec.share, cwd) if spec.share else HOME
+        cwd = await self._services.workspaces.cwd(spec.share, launch.cwd) if spec.share else HOME
         provided = await self.egress.variables()
         env = {name: value for name, value in provided.items() if name not in spec.profile.env}
-        env |= passed_environment(spec.profile, client_env)
+        variables, zone = guest_zone(spec, launch.env.get("TZ"), launch.zone)
+        env |= {**passed_environment(spec.profile, launch.env), **variables}
         share = spec.share.root if spec.share and first else None
         # Only a folder further down can turn out to be hidden, which should fail the start itself.
         setup, is_sure = self._setup(sandbox), first and cwd == (share or HOME)
-        claim = setup.claim_ahead(env, share) if is_sure else setup.claim(cwd, env, share)
+        claim = (setup.claim_ahead if is_sure else setup.claim)(cwd, env, share, zone)
         await unless_abandoned(claim, sandbox.files)
         info, self._record.session = formats.checked_info(sandbox.kernel_info), sandbox.session
         self._record.spec = replace(self._record.spec, kernel_info=info)

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Mapping
 from typing import Any
 
+from space_kernels.base.time_zone import Zone, local_zone
 from space_kernels.config.settings import DEFAULT_PRELOAD, Profile
 from space_kernels.daemon.vm import languages
 from space_kernels.daemon.vm.sandbox import GuestError, Sandbox
@@ -31,9 +32,14 @@ def guest_key(kernel: GuestKernel) -> bytes:
 
 
 def passed_environment(profile: Profile, client: Mapping[str, str]) -> dict[str, str]:
-    """All of the client's environment that enters the guest."""
+    """All of the client's environment that enters the guest, but for its time zone."""
     names = (*profile.pass_env, "JPY_SESSION_NAME")
     return {name: client[name] for name in names if name in client}
+
+
+def _riders(share: str | None, zone: Zone | None) -> dict[str, Any]:
+    riders = {"share": share, "zone": zone and [zone.name, zone.data]}
+    return {name: value for name, value in riders.items() if value}
 
 
 class KernelSetup:
@@ -117,7 +123,8 @@ class KernelSetup:
         (empty := sandbox.vm.process.folder / "empty").mkdir()
         server = Share(str(empty), False, (), ()).open()
         await sandbox.serve_files(FileService(server, sandbox.connection))
-        await self.claim(str(empty), {}, share=str(empty))
+        # Most clients are in this host's zone, which their claims then find in place.
+        await self.claim(str(empty), {}, str(empty), local_zone(os.environ))
         for _ in range(cells):
             await self._run("1 + 1", silent=False)
         await self.claim(HOME, {})
@@ -126,17 +133,21 @@ class KernelSetup:
         empty.rmdir()
         await sandbox.order("launcher", order={"op": "forget"})
 
-    async def claim_ahead(self, env: Mapping[str, str], share: str | None) -> None:
+    async def claim_ahead(
+        self, cwd: str, env: Mapping[str, str], share: str | None, zone: Zone | None
+    ) -> None:
         """A first claim at the top of the workspace. The client's own set-up runs beside it."""
         if not (self._has_launcher and self._sandbox.connection.endpoint.connected):
-            await self.claim(share or HOME, env, share)
+            await self.claim(cwd, env, share, zone)
             return
-        order = {"op": "claim", "cwd": share or HOME, "env": env}
-        self._sandbox.order_ahead("launcher", order=order, **({"share": share} if share else {}))
+        order = {"op": "claim", "cwd": cwd, "env": env}
+        self._sandbox.order_ahead("launcher", order=order, **_riders(share, zone))
 
-    async def claim(self, cwd: str, env: Mapping[str, str], share: str | None = None) -> None:
+    async def claim(
+        self, cwd: str, env: Mapping[str, str], share: str | None = None, zone: Zone | None = None
+    ) -> None:
         """`share` is the path at which the workspace is first to be shown."""
-        extras: dict[str, Any] = {"set_clock": True} | ({"share": share} if share else {})
+        extras: dict[str, Any] = {"set_clock": True} | _riders(share, zone)
         if self._has_launcher:
             order = {"op": "claim", "cwd": cwd, "env": env}
             await self._sandbox.order("launcher", order=order, **extras)
