@@ -25,17 +25,23 @@ from typing import Any
 
 
 def preload(app: Any, modules: list[str], optional: bool) -> None:
-    for name in modules:
-        if optional and not importlib.util.find_spec(name):
-            continue
-        importlib.import_module(name)
-        if name == "matplotlib":
-            importlib.import_module("matplotlib.pyplot")
+    names = [name for name in modules if not optional or importlib.util.find_spec(name)]
+    app.preloaded = _beside_this_file("preloaded.py").Preloaded()
+    app.preloaded.load([*names, *(["matplotlib.pyplot"] if "matplotlib" in names else [])])
     with contextlib.suppress(ImportError):
         importlib.import_module("psutil")  # or ipykernel would, while it shuts down
     if "matplotlib.pyplot" in sys.modules:
         with contextlib.suppress(Exception):  # it only saves time, and any version may be there
             _draw_unseen()
+
+
+def _beside_this_file(name: str) -> Any:
+    """The module stays out of `sys.modules`, where it could shadow one of the user's."""
+    path = os.path.join(os.path.dirname(__file__), name)
+    spec = importlib.util.spec_from_file_location("space_kernels_" + name[:-3], path)
+    assert spec and spec.loader
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
 
 
 def _draw_unseen() -> None:
@@ -57,6 +63,7 @@ def settle(app: Any) -> None:
     """Keep the collector off the template's objects: a visit would copy each page in each clone."""
     for name in ("last_type", "last_value", "last_traceback", "last_exc"):  # the warm-up's error
         vars(sys).pop(name, None)
+    app.preloaded.watch()
     gc.collect()
     gc.freeze()
 

@@ -98,7 +98,8 @@ class MicroVm:
         _mount_everything()
         self._zone: tuple[str, str] | None = None
         self._made_for_workspace: list[str] = []
-        shutil.copy(Path(__file__).with_name("launcher.py"), self.launcher)
+        for name in (self.launcher.name, "preloaded.py"):
+            shutil.copy(Path(__file__).with_name(name), self.run_folder)
         socket.sethostname("space")
         _ip("link", "set", "lo", "up")  # the debugger and forked children need it
 

@@ -160,16 +160,17 @@ def test_pip_installs_survive_a_restart_replace_preloaded_packages_and_stay_in_o
 ):
     notebook = start()
     old = notebook.value("sys.modules['cycler'].__version__", "import sys")  # matplotlib brought it
-    wheels = [write_wheel(tmp_path, "cycler", "99.0"), write_wheel(tmp_path, "novel", "1.0")]
+    versions = {"cycler": "99.0", "kiwisolver": "98.0", "novel": "1.0"}
+    wheels = [write_wheel(tmp_path, *each) for each in versions.items()]
 
     notebook.run(f"%pip install --no-index --no-deps {' '.join(wheels)}")
     assert notebook.value("novel.__version__", "import novel") == "1.0"
+    assert notebook.value("cycler.__version__", "import cycler") == "99.0"
+    for compiled in ("kiwisolver", "matplotlib.pyplot"):
+        assert "`preload`" in notebook.attempt(f"import {compiled}").reply["content"]["evalue"]
     notebook.manager.restart_kernel(now=True)
 
-    assert notebook.value("(novel.__version__, cycler.__version__)", "import cycler, novel") == (
-        "1.0",
-        "99.0",
-    )
+    assert notebook.value(f"{{n: __import__(n).__version__ for n in {versions}}}") == versions
     other = start()
     assert other.attempt("import novel").error == "ModuleNotFoundError"
     assert other.value("cycler.__version__", "import cycler") == old
