@@ -124,6 +124,9 @@ class Agent:
     def _do_network(self, **settings: str) -> None:
         self._machine.join_network(**settings)
 
+    def _do_pip(self, settings: str) -> None:
+        (self._machine.run_folder / "pip.conf").write_text(settings)
+
     def _do_flush(self) -> None:
         self._machine.flush_disk()
 

@@ -180,6 +180,10 @@ class MicroVm:
         _replace_in_image(_BUNDLE, f"{roots}\n{certificate}")
         # Here it survives update-ca-certificates.
         _replace_in_image("/usr/local/share/ca-certificates/space-kernels.crt", certificate)
+        # It leads nowhere until the package index is allowed. An image's own settings come first.
+        with contextlib.suppress(FileExistsError):
+            os.makedirs(f"{ROOT}/etc/xdg/pip", exist_ok=True)
+            os.symlink(self.run_folder / "pip.conf", f"{ROOT}/etc/xdg/pip/pip.conf")
 
     def set_clock(self, now: float) -> None:
         time.clock_settime(time.CLOCK_REALTIME, now)

@@ -8,6 +8,7 @@ from pathlib import Path
 from space_kernels.base import values
 from space_kernels.base.units import GIB, MIB
 from space_kernels.config.system import ACCESS_KEYS, Access, System, read_system, rules
+from space_kernels.egress.rules import PACKAGE_INDEX
 from space_kernels.egress.secrets import Secret, read_secrets
 from space_kernels.egress.settings import Settings, read_network
 from space_kernels.errors import NotFound, SpaceKernelsError
@@ -37,6 +38,11 @@ class Profile:
     allow: tuple[str, ...] = ()
     deny: tuple[str, ...] = ()
     package_index: bool = False
+
+    @property
+    def reads_index(self) -> bool:
+        is_allowed = self.package_index or PACKAGE_INDEX in self.allow
+        return is_allowed and PACKAGE_INDEX not in self.deny
 
 
 DEFAULT_PRELOAD = ("numpy", "pandas", "matplotlib")

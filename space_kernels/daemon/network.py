@@ -64,12 +64,20 @@ class Networks:
             "certificate": self.authority.certificate_pem,
         }
 
-    async def _package_index(self, profile: Profile) -> PackageIndex | None:
-        if profile.package_index and not self._index:
+    async def load_index(self) -> None:
+        if not self._index:
             self._index = await asyncio.to_thread(
                 lambda: PackageIndex(host_settings.host_pip_options())
             )
-        return self._index if profile.package_index else None
+
+    def index_of(self, profile: Profile) -> PackageIndex | None:
+        """It must have been loaded, as it is for any gateway that was made with this profile."""
+        return self._index if profile.reads_index else None
+
+    async def _package_index(self, profile: Profile) -> PackageIndex | None:
+        if profile.reads_index:
+            await self.load_index()
+        return self.index_of(profile)
 
     async def variables(self, config: Config, profile: Profile) -> dict[str, str]:
         index = await self._package_index(profile)

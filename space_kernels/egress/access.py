@@ -1,11 +1,12 @@
 """A kernel's policy together with its package index, which adds to it but never beats a denial."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from space_kernels.egress.addresses import Address, Kind
-from space_kernels.egress.package_index import PackageIndex, Url
+from space_kernels.egress.package_index import PackageIndex, Url, default_host
 from space_kernels.egress.policy import Destination, Handling, Policy, Verdict
+from space_kernels.egress.rules import PACKAGE_INDEX, Rule
 
 BY_INDEX = Verdict(True, "allowed as part of the package index")
 
@@ -20,6 +21,9 @@ class Access:
 
     def judge_name(self, name: str) -> Verdict:
         verdict = self.policy.judge_name(name)
+        if verdict.remedy and not self.index and name == default_host():
+            # That host alone would not do: its files are elsewhere, and this host may use another.
+            return replace(verdict, remedy=Rule(PACKAGE_INDEX))
         return BY_INDEX if verdict.remedy and self.index and self.index.knows(name) else verdict
 
     def judge_connection(self, to: Destination) -> Verdict:

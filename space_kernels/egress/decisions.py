@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from space_kernels.egress.policy import Verdict
 from space_kernels.egress.rules import Rule
@@ -15,6 +16,14 @@ OnBlocked = Callable[[str, str | None], None]
 
 _KEPT = 2000
 _NOTICE_SECONDS, _NOTICES_AT_MOST = 10, 5
+
+
+class Remedy(NamedTuple):
+    """The rule that would lift a refusal, as it stands for one kernel."""
+
+    rule: str | None
+    allowable: bool = False
+    holds: bool = False
 
 
 class Refusal(Exception):

@@ -78,7 +78,7 @@ def _client_context(files: tuple[Path, ...]) -> ssl.SSLContext:
 
 class Dialer:
     def __init__(self, settings: Settings, index: PackageIndex | None) -> None:
-        self._settings, self._index = settings, index
+        self._settings, self.index = settings, index
         # Its own threads, so that one kernel's slow look-ups hold up nobody else.
         self._threads = ThreadPoolExecutor(4, "egress")
 
@@ -115,8 +115,8 @@ class Dialer:
 
     async def secure(self, stream: Stream, to: Destination, name: str | None = None) -> Tls:
         files = ca_files(self._settings, os.environ)
-        if self._index and self._index.ca_file and self._index.serves(to):
-            files += (self._index.ca_file,)
+        if self.index and self.index.ca_file and self.index.serves(to):
+            files += (self.index.ca_file,)
         loop = asyncio.get_running_loop()
         context = await loop.run_in_executor(self._threads, _client_context, files)
         try:
@@ -130,13 +130,13 @@ class Dialer:
             raise Refusal("the TLS handshake with it failed", status=502) from error
 
     def _real_host(self, to: Destination) -> Host:
-        return self._index.real_host(to) if self._index else to.host
+        return self.index.real_host(to) if self.index else to.host
 
     def _proxy(self, to: Destination, kinds: Kinds, plain_http: bool) -> Proxy | None:
         # To a proxy, these would mean its own machine or link.
         if to.host in self._settings.hosts or set(kinds.values()) - {Kind.PUBLIC, Kind.PRIVATE}:
             return None
-        for_index = self._index.proxy if self._index and self._index.serves(to) else None
+        for_index = self.index.proxy if self.index and self.index.serves(to) else None
         chosen = for_index or self._settings.proxy
         try:
             return proxy_for(

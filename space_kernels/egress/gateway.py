@@ -74,7 +74,12 @@ class Gateway:
 
     @policy.setter
     def policy(self, policy: Policy) -> None:
-        self._context.access = replace(self._context.access, policy=policy)
+        self.follow(policy, self._context.access.index)
+
+    def follow(self, policy: Policy, index: PackageIndex | None) -> None:
+        """Cuts the connections that they no longer allow."""
+        self._context.access = replace(self._context.access, policy=policy, index=index)
+        self._context.dialer.index = index
         for task, route in list(self._routes.items()):
             try:
                 route.check()

@@ -7,9 +7,12 @@ project's name, so it cannot make the index vouch for a host of its own.
 
 import base64
 import contextlib
+import functools
+import importlib.util
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 from collections.abc import Callable, Mapping
@@ -76,6 +79,17 @@ def default_index() -> str:
     )
 
 
+@functools.cache
+def default_host() -> str | None:
+    """That of `default_index`, soon enough for a refusal. It only chooses the advice."""
+    with contextlib.suppress(Exception):  # the file is private to pip
+        package = importlib.util.find_spec("pip")
+        assert package and package.origin
+        file = Path(package.origin).parent / "_internal/models/index.py"
+        return str(runpy.run_path(str(file))["PyPI"].netloc)
+    return None
+
+
 @dataclass(frozen=True)
 class _Root:
     """`url` is as the guest knows it; `real_host` is what the host dials."""
@@ -114,6 +128,12 @@ class PackageIndex:
             "PIP_DISABLE_PIP_VERSION_CHECK": "1",
         }
         self.variables = {name: value for name, value in variables.items() if value}
+
+    @property
+    def pip_conf(self) -> str:
+        """`variables` as a file, for a kernel that is running already."""
+        lines = (f"{n[4:].lower().replace('_', '-')} = {v}\n" for n, v in self.variables.items())
+        return "[global]\n" + "".join(lines)
 
     def knows(self, name: str) -> bool:
         hosts = [*(root.url.host for root in self._roots), *(h for h, _ in self._file_hosts)]

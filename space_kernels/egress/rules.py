@@ -21,6 +21,8 @@ from space_kernels.egress.url_paths import is_ambiguous, surely_under
 from space_kernels.errors import SpaceKernelsError
 
 EVERYWHERE = "*"
+# In place of a host. No name has a space, so it covers none.
+PACKAGE_INDEX = "package index"
 WEB_PORTS = (80, 443)
 ALL_PORTS = ((1, 65535),)
 # A WebSocket opens with GET but carries data both ways, so rules know it by a name of its own.
@@ -28,7 +30,7 @@ WEBSOCKET = "WEBSOCKET"
 
 _FORMS = (
     'Write a name, wildcard or network, with ports if needed: "api.example.org", '
-    '"*.example.net:8443", "192.0.2.0/24:5432", or "*" for the public internet.'
+    '"*.example.net:8443", "192.0.2.0/24:5432", "*" for the public internet, or "package index".'
 )
 _SCHEME_PORTS = {"http": "80", "ws": "80", "https": "443", "wss": "443"}
 _TARGET = re.compile(
@@ -84,6 +86,8 @@ class Rule:
             return not isinstance(host, str) and plain(host) in self.host
         if not isinstance(host, str):
             return self.host == EVERYWHERE
+        if self.host == PACKAGE_INDEX:
+            return False
         return host.endswith(self.host[1:]) if self.host[0] == "*" else host == self.host
 
     def covers_port(self, port: int) -> bool:
@@ -103,6 +107,8 @@ class Rule:
 
     def within(self, other: "Rule", site: Site) -> bool:
         """True if `other`, as an allow rule, allows all that this one would."""
+        if PACKAGE_INDEX in (self.host, other.host):  # it may be private, so `*` does not open it
+            return self == other
         paths_within = all(any(surely_under(a, b) for b in other.paths) for a in self.paths)
         return (
             self._hosts_within(other, site)
@@ -148,6 +154,8 @@ class _Malformed(Exception):
 
 def read_rule(value: object, place: str) -> Rule:
     try:
+        if isinstance(value, str) and value.lower().split() == PACKAGE_INDEX.split():
+            return Rule(PACKAGE_INDEX)
         if isinstance(value, str):
             return _from_table(_as_table(value), place)
         if isinstance(value, dict):

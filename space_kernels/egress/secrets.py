@@ -8,7 +8,7 @@ from pathlib import Path
 
 from space_kernels.base import values
 from space_kernels.egress.policy import Destination
-from space_kernels.egress.rules import EVERYWHERE, Rule, read_rule
+from space_kernels.egress.rules import EVERYWHERE, PACKAGE_INDEX, Rule, read_rule
 from space_kernels.errors import SpaceKernelsError
 
 
@@ -66,7 +66,7 @@ def _secret(name: str, value: object, parent: str, base: Path) -> Secret:
 
 def _host(value: object, place: str) -> Rule:
     rule = read_rule(value, place)
-    if rule.host == EVERYWHERE or not isinstance(rule.host, str):
+    if rule.host in (EVERYWHERE, PACKAGE_INDEX) or not isinstance(rule.host, str):
         raise values.wrong(value, place, "the name of a host that may see the secret")
     if rule.limits_requests or rule.pass_through:
         raise values.wrong(value, place, "only a name and ports; limit requests in `allow`")

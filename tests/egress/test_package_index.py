@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from space_kernels.egress.package_index import PackageIndex, default_index, parse_url
+from space_kernels.egress.package_index import PackageIndex, default_host, default_index, parse_url
 from tests.egress.servers import INDEX_LOGIN, WHEEL
 
 PRIVATE = {"index-url": f"https://{INDEX_LOGIN}@index.test/private"}
@@ -104,3 +104,4 @@ def test_pip_s_default_index_is_found_whatever_the_terminal_and_pip_s_variables(
 
     assert default_index() == plain
     assert parse_url(plain).tls
+    assert parse_url(plain).host == default_host()

@@ -279,15 +279,11 @@ class Handlers(Transport):
     async def _call_egress_decisions(
         self, call: calls.EgressDecisions
     ) -> list[calls.EgressDecision]:
-        kernel, standing_of = self._find(call), self._kernels.quotas.standing_of
+        kernel = self._find(call)
         made = kernel.machine.egress.decisions
-        standings = {
-            rule: standing_of(kernel.record.spec, rule) for rule in {d.remedy for d in made}
-        }
+        remedies = {rule: self._kernels.remedy(kernel, rule) for rule in {d.remedy for d in made}}
         return [
-            calls.EgressDecision(
-                d.time, d.outcome, d.what, d.reason, d.remedy, *standings[d.remedy]
-            )
+            calls.EgressDecision(d.time, d.outcome, d.what, d.reason, *remedies[d.remedy])
             for d in made
         ]
 

@@ -61,6 +61,11 @@ class Clients:
             return info
         return info | {"banner": f"{info.get('banner', '')}\n{EMULATED}\n"}
 
+    def _notice_about(self, message: Message) -> str | None:
+        spec = self._record.spec
+        text = notices.about(message, spec.profile)
+        return text if text or spec.network else notices.about_no_network(message)
+
     def client_said(self, stream: Stream, message: Message) -> bool:
         self.awaits_input &= message.type != "input_reply"
         if not self.asleep:
@@ -96,7 +101,7 @@ class Clients:
                 for kind, notice in pending.items():
                     self.relay.notify(notice, message.parent, **{NOTICE: kind})
                 self._listener.notices_shown()
-        elif text := notices.about(message, self._record.spec.profile):
+        elif text := self._notice_about(message):
             last, self._last_notice = self._last_notice, (message.parent_id, text)
             if last != self._last_notice:
                 self.relay.notify(text, message.parent)

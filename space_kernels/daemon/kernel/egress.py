@@ -12,7 +12,7 @@ from space_kernels.daemon.storage.user_storage import UserStorage
 from space_kernels.daemon.vm.sandbox import Sandbox
 from space_kernels.egress.decisions import Decision, OnBlocked
 from space_kernels.egress.gateway import Gateway
-from space_kernels.egress.rules import Rule
+from space_kernels.egress.rules import PACKAGE_INDEX, Rule
 from space_kernels.errors import SpaceKernelsError
 
 _LOGGED = 2000
@@ -59,7 +59,7 @@ class Egress:
             self._earlier += old.log
             await old.close()
         if gateway:
-            gateway.policy = policy_of(self._record.spec.profile)
+            self._update_gateway()
             for host_port, guest_port in list(self._forwards.items()):
                 try:
                     await gateway.forward(guest_port, host_port)
@@ -73,6 +73,11 @@ class Egress:
                 "This kernel was started without a network.", "Start a new one."
             )
 
+    async def prepare_for(self, rule: Rule) -> None:
+        await self.require_network()
+        if rule.host == PACKAGE_INDEX:
+            await self._networks.load_index()
+
     def add_rule(self, rule: Rule, *, allow: bool) -> None:
         spec = self._record.spec
         profile = spec.profile
@@ -80,8 +85,19 @@ class Egress:
         allowed, denied = tuple(map(str, policy.allow)), tuple(map(str, policy.deny))
         changed = dataclasses.replace(profile, allow=allowed, deny=denied)
         self._record.spec = msgspec.structs.replace(spec, profile=changed)
+        self._update_gateway()
+
+    def _update_gateway(self) -> None:
+        profile = self._record.spec.profile
         if self._gateway:
-            self._gateway.policy = policy
+            self._gateway.follow(policy_of(profile), self._networks.index_of(profile))
+
+    def point_pip_at_index(self, sandbox: Sandbox) -> None:
+        """For a kernel that was allowed it later: its process, or its snapshot, may not know."""
+        spec = self._record.spec
+        is_late = PACKAGE_INDEX in spec.profile.allow and spec.agent >= 2
+        if is_late and (index := self._networks.index_of(spec.profile)):
+            sandbox.post("pip", settings=index.pip_conf)
 
     async def forward(self, guest_port: int, host_port: int) -> int:
         assert self._gateway

@@ -25,6 +25,7 @@ from space_kernels.daemon.storage.user_storage import UNDO
 from space_kernels.daemon.templates.templates import Template
 from space_kernels.daemon.vm.sandbox import Sandbox
 from space_kernels.daemon.vm.snapshot import Unpacked, unpacked
+from space_kernels.egress.decisions import Remedy
 from space_kernels.egress.rules import Rule
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.link.streams import Stream
@@ -45,7 +46,7 @@ class Owner(Protocol):
 
     def announce(self, kernel: "Kernel", action: str) -> None: ...
 
-    def may_allow(self, kernel: "Kernel", rule: str | None) -> bool: ...
+    def remedy(self, kernel: "Kernel", rule: str | None) -> Remedy: ...
 
     async def admit(self, kernel: "Kernel") -> None:
         """Returns once there is room for its VM, or raises."""
@@ -156,6 +157,7 @@ class Kernel:
             assert sandbox
             self._timers.start()
             if self.state is State.RUNNING:
+                self.machine.egress.point_pip_at_index(sandbox)
                 self.clients.serve(sandbox)
             if self.busy or (before in (State.STARTING, State.ADOPTING) and self.record.snapshot):
                 self.worked()
@@ -489,9 +491,11 @@ class Kernel:
                 await asyncio.to_thread(self.machine.put_on_record)
 
     async def add_rule(self, rule: Rule, *, allow: bool) -> None:
-        await self.machine.egress.require_network()
+        await self.machine.egress.prepare_for(rule)
         async with self.ownership.holding(Need.RECORD):
             self.machine.egress.add_rule(rule, allow=allow)  # at once, even during a snapshot
+            if self.state is State.RUNNING and self.machine.sandbox:
+                self.machine.egress.point_pip_at_index(self.machine.sandbox)
             await self.update()
 
     async def follow_move(self, old: str, new: str) -> None:
@@ -622,6 +626,5 @@ class Kernel:
         spawn(f"Recovering kernel {self.id}", recover())
 
     def _blocked(self, what: str, rule: str | None) -> None:
-        remedy = rule if self._owner.may_allow(self, rule) else None
-        self.relay.notify(notices.blocked(what, remedy, self.id))
+        self.relay.notify(notices.blocked(what, self._owner.remedy(self, rule), self.id))
         self._owner.announce(self, "blocked")

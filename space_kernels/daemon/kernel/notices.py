@@ -6,12 +6,15 @@ from collections.abc import Mapping
 
 from space_kernels.base.units import format_size
 from space_kernels.config.settings import Profile
+from space_kernels.egress.decisions import Remedy
+from space_kernels.egress.rules import PACKAGE_INDEX
 from space_kernels.link.jupyter import Message
 from space_kernels.protocol.calls import ROLLBACK
 
 REWOUND, NOT_SAVED = "rewound", "not_saved"
 _WHERE_IT_IS = (REWOUND, ROLLBACK)
 _SEARCHED = 4096  # an error ends a cell's output, so only the end of a message is read
+_NO_RESOLVER = b"Temporary failure in name resolution"
 
 
 def _raise_it(profile: Profile, setting: str) -> str:
@@ -47,11 +50,28 @@ def older_disk(saved: float | None) -> str:
     return f"This kernel's VM was lost, so its own disk {now}. Workspace files are unchanged."
 
 
-def blocked(what: str, rule: str | None, kernel_id: str) -> str:
-    if rule is None:
-        return f"The network refused {what}."
-    command = shlex.join(["space-kernels", "egress", "allow", kernel_id, rule])
-    return f"Blocked {what}. To allow it, run on the host: {command}"
+def blocked(what: str, remedy: Remedy, kernel_id: str) -> str:
+    is_index = remedy.rule == PACKAGE_INDEX
+    if not (remedy.rule and remedy.allowable):
+        advice = (
+            " This kernel may not use the package index. Choose one whose profile has "
+            f'package_index = true, or has "{PACKAGE_INDEX}" in may_allow.'
+        )
+        return f"The network refused {what}.{advice if is_index else ''}"
+    command = shlex.join(["space-kernels", "egress", "allow", kernel_id, remedy.rule])
+    aim = "let pip read the host's package index, with variables kept" if is_index else "allow it"
+    return f"Blocked {what}. To {aim}, run on the host: {command}"
+
+
+def about_no_network(message: Message) -> str | None:
+    """A VM with no network device has no gateway to say what was refused."""
+    if message.type in ("error", "stream") and _NO_RESOLVER in message.frames[3][-_SEARCHED:]:
+        return (
+            "This kernel has no network, and so no package index, because its host could not give "
+            "it one. `space-kernels doctor` says what the host lacks. pip can still install a "
+            "wheel from the workspace."
+        )
+    return None
 
 
 def about(message: Message, profile: Profile) -> str | None:

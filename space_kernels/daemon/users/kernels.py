@@ -35,6 +35,7 @@ from space_kernels.daemon.vm.sandbox import Sandbox
 from space_kernels.daemon.vm.snapshot import Unpacked, unpacked
 from space_kernels.daemon.workspace.local import LocalWorkspaces
 from space_kernels.daemon.workspace.remote import RemoteWorkspaces
+from space_kernels.egress.decisions import Remedy
 from space_kernels.egress.dialer import site_of
 from space_kernels.errors import BadInput, NotFound, SpaceKernelsError
 from space_kernels.protocol import calls
@@ -126,8 +127,8 @@ class UserKernels:
             watcher(kernel=kernel.id, action=action, state=kernel.state.public)
         self._shared.on_event(self.user, kernel.id, action)
 
-    def may_allow(self, kernel: Kernel, rule: str | None) -> bool:
-        return self.quotas.standing_of(kernel.record.spec, rule)[0]
+    def remedy(self, kernel: Kernel, rule: str | None) -> Remedy:
+        return self.quotas.remedy(kernel.record.spec, rule)
 
     async def admit(self, kernel: Kernel) -> None:
         shared, profile = self._shared, kernel.record.spec.profile

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from space_kernels.base import values
 from space_kernels.config.settings import Config, Profile
 from space_kernels.config.system import Access, Quota
+from space_kernels.daemon.storage.formats import VmSpec
 from space_kernels.egress.policy import may_add
-from space_kernels.egress.rules import Rule, Site, read_rule
+from space_kernels.egress.rules import PACKAGE_INDEX, Rule, Site, read_rule
 from space_kernels.errors import BadInput, NotFound, NotPermitted, SpaceKernelsError
 from space_kernels.protocol.calls import Limits
 
@@ -74,6 +75,10 @@ def within(rule: Rule, bounds: Iterable[str], site: Site) -> bool:
     return may_add(rule, [read_rule(each, "A rule") for each in bounds], site)
 
 
+def _opened_by(profile: Profile) -> tuple[str, ...]:
+    return (*profile.allow, PACKAGE_INDEX) if profile.package_index else profile.allow
+
+
 def narrowed(profile: Profile, limits: Limits, site: Site) -> Profile:
     def refusal(what: str) -> NotPermitted:
         return NotPermitted(
@@ -83,21 +88,36 @@ def narrowed(profile: Profile, limits: Limits, site: Site) -> Profile:
 
     allow = [rule_from_caller(each) for each in limits.allow or ()]
     for rule in allow:
-        if not within(rule, profile.allow, site):
+        if not within(rule, _opened_by(profile), site):
             raise refusal(str(rule))
     workspace = limits.workspace or profile.workspace
     if _WORKSPACES.index(workspace) > _WORKSPACES.index(profile.workspace):
         raise refusal(f"workspace = {workspace!r}")
-    if limits.package_index and not profile.package_index:
+    if limits.package_index and not profile.reads_index:
         raise refusal("the package index")
     keeps_index = limits.allow is None if limits.package_index is None else limits.package_index
+    deny = [str(rule_from_caller(each)) for each in limits.deny]
+    if limits.package_index is False and limits.allow is None:  # no ceiling would keep it shut
+        deny.append(PACKAGE_INDEX)
     return dataclasses.replace(
         profile,
         allow=profile.allow if limits.allow is None else tuple(map(str, allow)),
-        deny=(*profile.deny, *(str(rule_from_caller(each)) for each in limits.deny)),
-        package_index=profile.package_index and keeps_index,
+        deny=(*profile.deny, *deny),
+        package_index=profile.reads_index and keeps_index,
         workspace=workspace,
     )
+
+
+def obstacle_to_index(spec: VmSpec) -> NotPermitted | None:
+    """Besides those to allowing any rule."""
+    if PACKAGE_INDEX in spec.profile.deny:
+        return NotPermitted("This kernel was denied the package index.", "Start another kernel.")
+    if spec.agent < 2 and not spec.profile.package_index:
+        return NotPermitted(
+            "An earlier release started this kernel, so it cannot be given the package index.",
+            "Start a new kernel.",
+        )
+    return None
 
 
 def obstacle_to_allowing(
@@ -118,7 +138,7 @@ def obstacle_to_allowing(
     may_allow = config.access.get(profile, Access()).may_allow
     if may_allow is None and not shared:
         return None
-    allowed = config.profiles[profile].allow if profile in config.profiles else ()
+    allowed = _opened_by(config.profiles[profile]) if profile in config.profiles else ()
     if within(rule, (*allowed, *(may_allow or ())), site):
         return None
     return NotPermitted(

@@ -10,8 +10,10 @@ from space_kernels.daemon.storage.formats import VmSpec
 from space_kernels.daemon.storage.user_storage import UserStorage
 from space_kernels.daemon.users import permissions
 from space_kernels.daemon.users.permissions import Caller
+from space_kernels.egress.decisions import Remedy
 from space_kernels.egress.dialer import site_of
-from space_kernels.egress.rules import Rule
+from space_kernels.egress.package_index import default_host
+from space_kernels.egress.rules import PACKAGE_INDEX, Rule
 from space_kernels.errors import BadInput, NotPermitted
 
 _MOST_RULES = 10_000
@@ -48,20 +50,24 @@ class Quotas:
 
     def _obstacle_to_allowing(self, spec: VmSpec, rule: Rule) -> NotPermitted | None:
         config, shared = self._config.current(), self._user is not None
+        if rule.host == PACKAGE_INDEX and (obstacle := permissions.obstacle_to_index(spec)):
+            return obstacle
         return permissions.obstacle_to_allowing(
             rule, config, spec.profile.name, spec.ceiling, site_of(config.network), shared=shared
         )
 
-    def standing_of(self, spec: VmSpec, remedy: str | None) -> tuple[bool, bool]:
-        """Whether a rule that would lift a refusal may be added, and whether it holds already."""
+    def remedy(self, spec: VmSpec, text: str | None) -> Remedy:
         try:
-            rule = permissions.rule_from_caller(remedy or "")
+            rule = permissions.rule_from_caller(text or "")
         except BadInput:
-            return False, False
-        holds = permissions.within(
-            rule, spec.profile.allow, site_of(self._config.current().network)
-        )
-        return not self._obstacle_to_allowing(spec, rule), holds
+            return Remedy(text)
+        site = site_of(self._config.current().network)
+        holds = permissions.within(rule, spec.profile.allow, site)
+        found = Remedy(text, not self._obstacle_to_allowing(spec, rule), holds)
+        if text == PACKAGE_INDEX and not found.allowable and not holds:
+            host = self.remedy(spec, default_host())  # the name that the guest asked for
+            return host if host.allowable else found
+        return found
 
     def checked_rule(self, spec: VmSpec, text: str, *, allow: bool) -> Rule:
         rule = permissions.rule_from_caller(text)

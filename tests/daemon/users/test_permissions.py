@@ -1,15 +1,19 @@
 """Who may do what, and who makes way."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from space_kernels.base.units import GIB
 from space_kernels.config.settings import parse_config
 from space_kernels.config.system import Quota
+from space_kernels.daemon.storage.formats import AGENT, VmSpec
 from space_kernels.daemon.users import permissions
 from space_kernels.daemon.users.memory_budget import Budget, Resident, next_to_suspend
 from space_kernels.daemon.users.permissions import Caller
+from space_kernels.daemon.users.quotas import Quotas
+from space_kernels.egress.package_index import default_host
 from space_kernels.egress.rules import Site
 from space_kernels.errors import NotPermitted, SpaceKernelsError
 from space_kernels.protocol.calls import Limits
@@ -24,6 +28,10 @@ CONFIG = parse_config(
     workspace = "ro"
     [profiles.lenient]
     may_allow = ["*.example.net"]
+    [profiles.public]
+    may_allow = ["*"]
+    [profiles.pip]
+    may_allow = ["Package  Index"]
     [system.quota]
     kernels = 2
     memory = "4GiB"
@@ -84,6 +92,12 @@ def test_an_empty_allow_list_leaves_no_network_and_denials_add_up():
         ("lenient", "a.example.net", None, True, True),
         ("lenient", "example.com", None, False, False),
         ("gone", "example.com", None, True, False),
+        ("python", "package index", None, False, True),
+        ("python", "package index", None, True, False),
+        ("python", "package index", ("*",), False, False),
+        ("public", "package index", None, True, False),
+        ("pip", "package index", None, True, True),
+        ("pip", "example.com", None, True, False),
     ],
 )
 def test_a_rule_is_added_only_within_the_profile_and_the_kernels_limits(
@@ -94,6 +108,23 @@ def test_a_rule_is_added_only_within_the_profile_and_the_kernels_limits(
     obstacle = permissions.obstacle_to_allowing(rule, CONFIG, profile, ceiling, SITE, shared=shared)
 
     assert (obstacle is None) == permitted
+
+
+def remedy_for_pip(profile, limits=None, agent=AGENT, user=None):
+    limits = limits or Limits()
+    profile = permissions.narrowed(CONFIG.profile(profile), limits, SITE)
+    ceiling = None if limits.allow is None else profile.allow
+    spec = VmSpec(profile, None, None, "", {}, {}, True, "", ceiling, agent)
+    quotas = Quotas(SimpleNamespace(current=lambda: CONFIG), SimpleNamespace(user=user))
+    return quotas.remedy(spec, "package index")[:2]
+
+
+def test_the_index_is_offered_only_where_it_can_be_allowed_and_else_the_host_that_was_asked_for():
+    assert remedy_for_pip("python") == remedy_for_pip("pip", user="ada") == ("package index", True)
+    assert remedy_for_pip("python", user="ada") == ("package index", False)
+    assert remedy_for_pip("open", Limits(allow=[])) == ("package index", False)
+    assert remedy_for_pip("pip", Limits(package_index=False)) == ("package index", False)
+    assert remedy_for_pip("python", agent=1) == (default_host(), True)
 
 
 def test_the_longest_idle_kernel_makes_way_and_none_does_in_vain():
@@ -116,6 +147,7 @@ def test_the_longest_idle_kernel_makes_way_and_none_does_in_vain():
         ("system.quota.kernel = 1", "Did you mean 'kernels'"),
         ("system.users.ada = 3", "system.users.ada"),
         (f'system.socket = "/{"x" * 90}/daemon.sock"', "too long"),
+        ('profiles.a.secrets.K.hosts = ["package index"]', "the name of a host"),
         ('profiles.a.may_allow = ["not a rule!"]', "profiles.a.may_allow"),
     ],
 )

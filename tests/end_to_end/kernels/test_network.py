@@ -10,6 +10,8 @@ import subprocess
 import pytest
 
 from space_kernels.base.files import data_extents
+from space_kernels.protocol import calls
+from space_kernels.server import models
 from space_kernels.snapshots.keys import open_key
 from space_kernels.snapshots.store import Store
 from space_kernels.vmm.memory_file import MemoryFile
@@ -282,3 +284,37 @@ def test_pip_installs_from_the_hosts_index_and_reaches_nothing_else(start, world
         {"GET"},
         [],
     )
+
+
+@pytest.mark.slow("firecracker")
+def test_one_command_opens_the_index_to_a_running_kernel_and_to_all_that_comes_of_it(
+    host, start, world
+):
+    notebook, cell = start("small"), "%pip install --retries 0 demo"
+    notebook.run(GUEST + "x = 41")
+    before = host.do("checkpoint", notebook)["id"]
+
+    blocked = notebook.run(cell).stderr
+    command = shlex.split(blocked.partition("run on the host: space-kernels")[2].splitlines()[0])
+    (listed,) = models.blocked(host.client.ask(calls.EgressDecisions(notebook.id)))
+    assert (listed["rule"], listed["allowable"]) == (command[-1], True)  # for Lab's button
+    assert world.index.requests == []
+    assert host.cli(*command).returncode == 0
+    notebook.run(cell)
+
+    assert notebook.value("x, demo.ANSWER", "import demo") == (41, 42)
+    assert models.blocked(host.client.ask(calls.EgressDecisions(notebook.id))) == []
+    assert notebook.value("curl('https://allowed.test/')") is None
+    settings = notebook.value("open('/etc/xdg/pip/pip.conf').read()")
+    assert INDEX_LOGIN.partition(":")[2] not in settings
+
+    page = "curl('https://index.test/private/demo/') is not None"
+    has_index = f"open('/etc/xdg/pip/pip.conf').read() == {settings!r} and {page}"
+    host.do("suspend", notebook)
+    with attach(host, *host.do("fork", notebook, snapshot=before)) as fork:
+        assert fork.value(has_index)
+    assert notebook.value(has_index)
+    notebook.manager.restart_kernel(now=True)
+    assert notebook.value(has_index, GUEST)
+    host.do("egress_rule", notebook, rule="package index", allow=False)
+    assert not notebook.value(page)

@@ -28,4 +28,8 @@ def test_without_a_tap_offline_profiles_run_and_the_others_say_what_is_missing(t
         doctor = host.run(*hide_tun, sys.executable, "-m", "space_kernels", "doctor")
         assert "It needs the network, so it cannot start." in doctor.stdout
         assert host.cli("run", notebook).stdout == "['lo']\n"
+        lookup = write_notebook(
+            tmp_path / "b.ipynb", "import socket; socket.getaddrinfo('a.test', 1)"
+        )
+        assert "This kernel has no network" in host.cli("run", lookup).stderr
         assert "/dev/net/tun" in refusal(host.cli("run", notebook, "--profile", "python-pip"))
