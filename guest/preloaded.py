@@ -180,7 +180,9 @@ class Preloaded:
                     _say(text)
                 gone = each == name and change == "uninstalled"
                 raise (ModuleNotFoundError if gone else ImportError)(text, name=each)
-        used = [n for n in packages if n not in changes and self._unused.pop(n, None)]
+        used = [each for each in packages if each not in changes]
+        for each in used:
+            self._unused.pop(each, None)
         self._say_what_differs(name, used, changes)
         if "matplotlib" in used:
             _configure_matplotlib(self._environ.get("MPLBACKEND"))
@@ -224,9 +226,8 @@ def _configure_matplotlib(backend_before: str | None) -> None:
         given = matplotlib.rc_params_from_file(
             matplotlib.matplotlib_fname(), use_default_template=False
         )
-        if os.environ.get("MPLBACKEND"):
-            dict.pop(given, "backend", None)
+        names = [name for name in given if name != "backend" or not os.environ.get("MPLBACKEND")]
         for settings in (matplotlib.rcParams, matplotlib.rcParamsOrig):
-            settings.update(given)
+            settings.update({name: given[name] for name in names})
     if (backend := os.environ.get("MPLBACKEND")) and backend != backend_before:
         matplotlib.rcParams["backend"] = backend

@@ -215,7 +215,8 @@ class Moved(Call[None]):
 class Pause(KernelCall[None]): ...
 
 
-class Suspend(KernelCall[None]): ...
+class Suspend(KernelCall[None]):
+    spare_jobs: bool = False  # refuse if it has a background job
 
 
 class Resume(KernelCall[None]): ...

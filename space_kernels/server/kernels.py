@@ -164,7 +164,7 @@ class Kernels(MappingKernelManager):
 
     async def _suspend_idle(self, kernel_id: str) -> None:
         try:
-            await self._space_client.async_ask(calls.Suspend(kernel_id))
+            await self._space_client.async_ask(calls.Suspend(kernel_id, spare_jobs=True))
             self.log.info("Kernel %s was suspended instead.", kernel_id)
         except SpaceKernelsError as error:
             self.log.warning("Kernel %s keeps running. %s", kernel_id, error)

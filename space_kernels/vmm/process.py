@@ -217,6 +217,14 @@ class Process:
         before, panic, after = self._printed.partition(b"Kernel panic")
         return last_lines(before + panic + after.partition(b"\n")[0])
 
+    def cpu_seconds(self) -> float:
+        """Of all its threads, the guest's CPUs among them. 0 once it has ended."""
+        try:
+            fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
+        except OSError:
+            return 0.0
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
     async def connect(self, name: str) -> socket.socket:
         return await connect(self._path(name))
 

@@ -32,6 +32,7 @@ class Machine:
         self._loop, self._context = asyncio.get_running_loop(), contextvars.Context()
         self._socket = self._cell = None
         self._fenced_at = math.inf
+        self.jobs = []  # the spans of time in which a background job takes a whole CPU
         self._thawed = asyncio.Event()
         self._run_soon()
 
@@ -131,6 +132,10 @@ class MemoryProcess:
 
     def console_tail(self):
         return ""
+
+    def cpu_seconds(self):
+        now = asyncio.get_running_loop().time()
+        return sum(max(0, min(now, end) - start) for start, end in self.machine.jobs)
 
     def in_background(self):
         return contextlib.nullcontext()

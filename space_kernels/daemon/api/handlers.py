@@ -221,7 +221,10 @@ class Handlers(Transport):
         await _halt(self._find(call), Event.PAUSE)
 
     async def _call_suspend(self, call: calls.Suspend) -> None:
-        await _halt(self._find(call), Event.SUSPEND)
+        kernel = self._find(call)
+        if call.spare_jobs and await kernel.has_background_job():
+            raise SpaceKernelsError("A background job is using its CPU.", "Let that end first.")
+        await _halt(kernel, Event.SUSPEND)
 
     async def _call_resume(self, call: calls.Resume) -> None:
         await self._find(call).apply(Event.RESUME)

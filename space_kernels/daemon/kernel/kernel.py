@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from space_kernels.base.tasks import Job, explain, spawn
-from space_kernels.daemon.kernel import lifecycle, notices
+from space_kernels.daemon.kernel import activity, lifecycle, notices
 from space_kernels.daemon.kernel.clients import Clients
 from space_kernels.daemon.kernel.lifecycle import AUTOMATIC, Event, Facts, State, Step
 from space_kernels.daemon.kernel.machine import Machine
@@ -84,7 +84,12 @@ class Kernel:
         self._admitted = False  # it has been promised memory, until the end of this turn
         self._signals: list[int] = []  # for when it has woken
         self._waking = Job(f"Waking kernel {self.id}", self._wake)
-        self._timers = Timers(record.spec.profile, self.save_unasked, self._runs_a_cell)
+        self._timers = Timers(
+            record.spec.profile,
+            self.save_unasked,
+            self._runs_a_cell,
+            lambda: self.machine.cpu_reading(),
+        )
         self.ownership = ownership = owner.ownership_of(self)
         self.machine = Machine(
             record, services, self._blocked, ownership.vm_started, running, on_record
@@ -126,6 +131,11 @@ class Kernel:
         is_settled = self.state in (State.RUNNING, State.PAUSED) and not self.busy
         is_idle = (is_settled or self.state is State.EXITED) and not self._admitted
         return self._timers.last_used if is_idle else None
+
+    async def has_background_job(self) -> bool:
+        """Whether it uses the CPU with no cell running. This takes up to two seconds."""
+        is_quiet = self.state is State.RUNNING and not self.busy
+        return is_quiet and await activity.keeps_working(self.machine.cpu_reading)
 
     # The state machine.
 

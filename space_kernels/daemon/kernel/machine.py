@@ -14,6 +14,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from space_kernels.base.tasks import explain
+from space_kernels.daemon.kernel.activity import Reading
 from space_kernels.daemon.kernel.egress import Egress
 from space_kernels.daemon.kernel.services import Services
 from space_kernels.daemon.storage import formats
@@ -87,6 +88,12 @@ class Machine:
         if not self.sandbox or self.sandbox.failure:
             raise SpaceKernelsError("The kernel's VM is gone.", "Restart the kernel.")
         return self.sandbox
+
+    def cpu_reading(self) -> Reading:
+        now = asyncio.get_running_loop().time()
+        if not self.sandbox or self.sandbox.failure:
+            return Reading(now, 0, 0.0)
+        return Reading(now, self.sandbox.vm.process.pid, self.sandbox.vm.process.cpu_seconds())
 
     def _setup(self, sandbox: Sandbox) -> KernelSetup:
         return KernelSetup(sandbox, self._record.spec.kernel, self._record.spec.profile)

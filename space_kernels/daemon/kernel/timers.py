@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable
 
 from space_kernels.base.tasks import spawn
 from space_kernels.config.settings import Profile
+from space_kernels.daemon.kernel import activity
+from space_kernels.daemon.kernel.activity import Reading
 from space_kernels.daemon.kernel.lifecycle import Event
 
 _LOOK_AGAIN_SECONDS = 5  # nothing announces that a cell has begun to wait for its client
@@ -15,10 +17,16 @@ _RESTART_SECONDS = 30  # that requests to a dead process wait for its client to 
 
 class Timers:
     def __init__(
-        self, profile: Profile, save: Callable[[Event], Awaitable[bool]], busy: Callable[[], bool]
+        self,
+        profile: Profile,
+        save: Callable[[Event], Awaitable[bool]],
+        busy: Callable[[], bool],
+        read_cpu: Callable[[], Reading],
     ) -> None:
         """`save` says whether it worked. `busy` says whether a cell is running."""
         self._profile, self._save, self._busy = profile, save, busy
+        self._read_cpu = read_cpu
+        self._readings: dict[Event, Reading] = {}  # from the start of a watch on the CPU
         self._loop = asyncio.get_running_loop()
         self._timers: dict[Event, asyncio.TimerHandle] = {}
         self._wanted: set[Event] = set()  # empty while the kernel has no process to look after
@@ -33,29 +41,39 @@ class Timers:
             Event.IDLE: self._profile.idle_suspend,
         }
         self._wanted |= {event for event, seconds in settings.items() if seconds}
-        self.last_used = self._loop.time()
-        self._set(Event.IDLE, self._profile.idle_suspend)
+        self._used()
 
     def stop(self) -> None:
         self._wanted.clear()
+        self._readings.clear()
         while self._timers:
             self._timers.popitem()[1].cancel()
 
-    def worked(self) -> None:
+    @property
+    def _idle_watch(self) -> float:
+        """The end of the idle time, during which the CPU counts."""
+        return min(self._profile.idle_suspend / 2, activity.LONGEST_SECONDS)
+
+    def _used(self) -> None:
         self.last_used = self._loop.time()
+        self._readings.pop(Event.IDLE, None)
+        self._set(Event.IDLE, self._profile.idle_suspend - self._idle_watch)
+
+    def worked(self) -> None:
         self._set(Event.ROLLING, self._profile.checkpoint_every)
-        self._set(Event.IDLE, self._profile.idle_suspend)
+        self._used()
         if Event.LEFT in self._wanted:
             self.left_alone()
 
     def left_alone(self) -> None:
-        """The client has gone. Suspend the kernel once its cell ends, or cannot go on."""
+        """The client has gone. Suspend the kernel once its work ends, or cannot go on."""
         self.attended()
         self._wanted.add(Event.LEFT)
         self._set(Event.LEFT, 0)
 
     def attended(self) -> None:
         self._wanted.discard(Event.LEFT)
+        self._readings.pop(Event.LEFT, None)
         if timer := self._timers.pop(Event.LEFT, None):
             timer.cancel()
 
@@ -74,14 +92,33 @@ class Timers:
 
     def _due(self, event: Event) -> None:
         del self._timers[event]
-        left = self.last_used + self._profile.idle_suspend - self._loop.time()
-        if event is Event.IDLE and left > 0:
-            self._set(event, left)
-        elif event in self._under_way:
+        if event in self._under_way:
             self._set(event, _LOOK_AGAIN_SECONDS)
+        elif (wait := self._wait_before(event)) > 0:
+            self._set(event, wait)
         else:
             self._under_way.add(event)
             spawn("A kernel's timer", self._run(event))
+
+    def _wait_before(self, event: Event) -> float:
+        """A suspension comes only after a watch in which the VM has left the CPU alone."""
+        if event is Event.ROLLING:
+            return 0
+        unwatched = self._profile.idle_suspend - self._idle_watch
+        if event is Event.IDLE and (left := self.last_used + unwatched - self._loop.time()) > 0:
+            return left
+        before, now = self._readings.get(event), self._read_cpu()
+        self._readings[event] = now
+        if before and not activity.worked_between(before, now):
+            return 0
+        if before and event is Event.IDLE:
+            self._used()
+            return unwatched
+        if event is Event.IDLE:
+            return self._idle_watch
+        # The longer a job has run, the longer the pause that it may take.
+        watch = 2 * (now.time - before.time) if before else activity.GLANCE_SECONDS
+        return min(watch, activity.LONGEST_SECONDS)
 
     async def _run(self, event: Event) -> None:
         self._failures[event] = 0 if await self._save(event) else self._failures[event] + 1

@@ -1,5 +1,6 @@
 """Whether a VM fits into a budget of memory, and which idle kernel should make way."""
 
+import asyncio
 import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -90,7 +91,18 @@ class MemoryBudget:
                 found.append(next_to_suspend(wanted, budget, residents))
             return next(filter(None, found), None)
 
+        watched: set[Kernel] = set()
+
+        async def watch(kernel: Kernel) -> None:
+            watched.add(kernel)
+            if await kernel.has_background_job():
+                tried.add(kernel)
+
         # All budgets are looked at again after each wait, as others come and go meanwhile.
         while victim := next_victim():
+            if victim not in watched:  # all at once, so that none is suspended in vain
+                others = [k for k in self._kernels() if k.resident and k not in watched]
+                await asyncio.gather(*map(watch, dict.fromkeys([victim, *others])))
+                continue
             tried.add(victim)
             await victim.save_unasked(Event.IDLE)

@@ -222,6 +222,18 @@ def test_a_long_cell_is_saved_as_it_runs_and_not_suspended_and_an_idle_kernel_is
     assert notebook.run("print(os.getpid() > 0)").stderr == ""
 
 
+def test_a_background_job_finishes_before_its_kernel_suspends(host, start, tmp_path):
+    with host.also(f'[profiles.lazy]\n{SMALL}pool = 0\nidle_suspend = "2s"'):
+        notebook = start("lazy")
+    job = "timeout 8 sh -c 'while :; do :; done'; touch done"
+    notebook.run(f"import subprocess; job = subprocess.Popen({job!r}, shell=True)")
+
+    wait_for_exit(host.describe(notebook.id)["pid"])
+
+    assert (tmp_path / "done").exists()
+    assert notebook.value("job.wait()") == 0
+
+
 def test_a_kernel_whose_vm_dies_comes_back_from_its_last_snapshot_and_says_so(host, notebook):
     notebook.run("x = 'saved'")
     taken = host.do("checkpoint", notebook)["created"]
