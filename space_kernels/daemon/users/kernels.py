@@ -71,9 +71,10 @@ def resolve_id(prefix: str, ids: Iterable[str]) -> str:
 def _spec(
     template: Template, profile: Profile, share: Share | None, ceiling: tuple[str, ...] | None
 ) -> VmSpec:
-    vmm, kernel, network = template.vmm, template.kernel, template.network
-    made_from = vmm.name, vmm.fingerprint, {}, network, template.key
-    return VmSpec(profile, kernel, share, *made_from, ceiling, AGENT)
+    vmm, kernel, network, key = template.vmm, template.kernel, template.network, template.key
+    return VmSpec(
+        profile, kernel, share, vmm.name, vmm.fingerprint, {}, network, key, ceiling, AGENT
+    )
 
 
 class UserKernels:
