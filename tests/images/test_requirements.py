@@ -5,12 +5,19 @@ import pytest
 from space_kernels import SpaceKernelsError
 from space_kernels.images.build import user_recipe
 from space_kernels.images.kernelspec import choose_spec
-from space_kernels.images.requirements import frozen, read_requirements
+from space_kernels.images.requirements import (
+    frozen,
+    in_place,
+    projects,
+    read_lines,
+    read_requirements,
+)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_included_files_are_read_and_local_paths_attached(tmp_path, encoding):
     (tmp_path / "sub/pkg").mkdir(parents=True)
+    (tmp_path / "sub/pkg/setup.py").touch()
     (tmp_path / "sub/more.txt").write_text("-e ./pkg[extra]\n-c pins.txt\n")
     (tmp_path / "sub/pins.txt").touch()
     text = "a==1 \\\r\n --hash=sha256:0  # why\r\n\r\n-r sub/more.txt\r\n-e git+https://x.test/b\r\n--pre"
@@ -27,10 +34,88 @@ def test_included_files_are_read_and_local_paths_attached(tmp_path, encoding):
     assert list(attachments.values()) == [tmp_path / "sub/pkg", tmp_path / "sub/pins.txt"]
 
 
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """The working folder: a project, with another in libs/pkg."""
+    root = tmp_path / "my project"
+    for folder in (root, root / "libs/pkg"):
+        folder.mkdir(parents=True)
+        (folder / "pyproject.toml").touch()
+    (root / "requirements").mkdir()
+    monkeypatch.chdir(root)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    return root
+
+
+@pytest.mark.parametrize("file", ["r.txt", "requirements/dev.txt"])
 @pytest.mark.parametrize(
-    ("text", "cause"), [("-r r.txt", "includes itself"), ("./a.whl", "missing")]
+    ("line", "folder", "rest"),
+    [
+        ("-e .", "", ""),
+        (".", "", ""),
+        ('-e ".[dev,test]"', "", "[dev,test]"),
+        ("--editable=./libs/pkg", "libs/pkg", ""),
+        ("-e libs/pkg", "libs/pkg", ""),
+        ("libs/pkg/ ; os_name == 'posix'", "libs/pkg", " ; os_name == 'posix'"),
+        ("-e . --config-settings a=b", "", " --config-settings a=b"),
+        ("-e file:.#egg=mine", "", ""),
+        ("-e file:libs/pkg", "libs/pkg", ""),
+        ("-e URL", "", ""),
+        ("URL#subdirectory=libs/pkg", "libs/pkg", ""),
+        ("pkg[x] @ URL/libs/pkg", "libs/pkg", "[x]"),
+        ("pkg @ ./libs/pkg", "libs/pkg", ""),
+        ("-e file:///${PROJECT_ROOT}/libs/pkg", "libs/pkg", ""),
+        ('-e "${HOME}/my project"', "", ""),
+    ],
 )
-def test_a_bad_requirements_file_is_refused_before_the_build(tmp_path, text, cause):
+def test_every_spelling_of_a_local_project_is_found(project, file, line, folder, rest):
+    (project / file).write_text(line.replace("URL", project.as_uri()))
+    (project / "outer.txt").write_text(f"-r file:{file}")
+    attachments = {}
+
+    text = read_requirements(project / "outer.txt", attachments)
+
+    assert projects(attachments) == [project / folder]
+    assert text == f"./{next(iter(attachments))}{rest}"
+
+
+def test_a_project_named_twice_is_copied_once_and_a_wheel_is_no_project(project):
+    (wheel := project / "a-1-py3-none-any.whl").touch()
+    lines = ["-e .", ".[dev]", f"a @ {wheel.as_uri()}", "b @ https://x.test/b.zip", "c[d]>=1"]
+    attachments = {}
+
+    text = read_lines(lines, project / "environment.yml", attachments)
+
+    assert text.splitlines() == [
+        *("./local/0/my_project", "./local/0/my_project[dev]", f"./local/1/{wheel.name}"),
+        *lines[3:],
+    ]
+    assert projects(attachments) == [project]
+    assert in_place(text, attachments).splitlines()[2] == wheel.as_uri()
+
+
+def test_paths_in_a_conda_file_start_from_its_folder(project):
+    (project / "libs/pkg/more").mkdir()
+    (project / "libs/pkg/more/r.txt").write_text("-e .")
+    attachments = {}
+
+    read_lines(["-r more/r.txt"], project / "libs/pkg/environment.yml", attachments)
+
+    assert projects(attachments) == [project / "libs/pkg"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("-r r.txt", "includes itself"),
+        ("./a.whl", "missing"),
+        ("a @ file:///no/such/work", "missing"),
+        ("-e .", "no pyproject.toml or setup.py"),
+        ("-e git+file:///src/a", "folder of a checkout"),
+    ],
+)
+def test_a_bad_requirements_file_is_refused_before_the_build(tmp_path, monkeypatch, text, cause):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "r.txt").write_text(text)
 
     with pytest.raises(SpaceKernelsError, match=cause):
