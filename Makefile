@@ -8,7 +8,7 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,unshare --user --map-root-user --map
 WITH_KVM := $(AS_ROOT) $(BIN)/python -m tests.kvm_host.run
 PYTEST = $(AS_ROOT) $(BIN)/pytest -q --durations 10 --slow $(SLOW)
 ON_FIRECRACKER = $(WITH_KVM) -m pytest -q --durations 10 --slow $(SLOW) --lane firecracker
-TOOLS := $(addprefix $(BIN)/,vault weed helm kube-apiserver etcd configurable-http-proxy)
+TOOLS := $(addprefix $(BIN)/,vault weed helm kube-apiserver etcd configurable-http-proxy micromamba)
 SLOW := skip
 
 .PHONY: run lab quick test test-all bench lint check-bundle bytecode packages test-packages test-images

@@ -9,9 +9,10 @@ import click
 from space_kernels.base.paths import Paths
 from space_kernels.base.units import format_size
 from space_kernels.cli.terminal import json_option, say, say_json, say_table, step, warn
+from space_kernels.images import conda, transfer
 from space_kernels.images import requirements as requirement_files
-from space_kernels.images import transfer
 from space_kernels.images.build import build_image, user_recipe
+from space_kernels.images.environment_file import read_environment
 from space_kernels.images.library import Library
 
 _kernel_option = click.option("--kernel", help="The kernelspec in the image. Default: python3.")
@@ -40,6 +41,10 @@ def image() -> None:
     type=click.Path(path_type=Path),
     help="A requirements.txt.",
 )
+@click.option(
+    "--conda", "conda_file", type=click.Path(path_type=Path), help="A conda environment.yml."
+)
+@click.option("--python", metavar="VERSION", help="The version of Python, such as 3.12.")
 @click.option("--from-venv", is_flag=True, help="Install what the active environment has.")
 @click.option("--minimal", is_flag=True, help="Leave out numpy, pandas, matplotlib, ipywidgets.")
 @click.option("--run", multiple=True, metavar="COMMAND", help="Run this in the image, last.")
@@ -48,6 +53,8 @@ def build(
     name: str,
     apt: tuple[str, ...],
     requirements: tuple[Path, ...],
+    conda_file: Path | None,
+    python: str | None,
     from_venv: bool,
     minimal: bool,
     run: tuple[str, ...],
@@ -56,14 +63,25 @@ def build(
     """Build the image NAME. If the build fails, the old image stays."""
     attachments: requirement_files.Attachments = {}
     texts = [requirement_files.read_requirements(path, attachments) for path in requirements]
+    file = None
+    if conda_file:
+        file = read_environment(conda_file, warn)
+        texts.insert(0, requirement_files.read_lines(file.pip, conda_file, attachments))
     if from_venv:
         active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX") or sys.prefix
         pins, left_out = requirement_files.frozen(Path(active))
         texts.append(pins)
         if left_out:
             warn(f"Left out, as they came from local files: {', '.join(left_out)}")
+    text = "\n".join(filter(None, texts))
     recipe = user_recipe(
-        "\n".join(texts), attachments, apt, run, kernel, minimal=minimal or from_venv
+        text,
+        attachments,
+        apt,
+        run,
+        kernel,
+        minimal=minimal or from_venv or bool(file),
+        environment=conda.plan(file, python, text, warn),
     )
     with step(f"Building the image {name!r}") as progress:
         build_image(_library(), name, recipe, progress)

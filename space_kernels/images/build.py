@@ -9,12 +9,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from space_kernels.base.paths import Paths
 from space_kernels.base.programs import Progress
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.images import bootstrap, host_settings, runtime, unpacked
-from space_kernels.images.kernelspec import find_kernel
+from space_kernels.images import bootstrap, conda, host_settings, micromamba, runtime, unpacked
+from space_kernels.images.environment_file import Environment
+from space_kernels.images.kernelspec import find_kernel, read_file
 from space_kernels.images.library import Image, Library
-from space_kernels.images.requirements import Attachments
+from space_kernels.images.requirements import Attachments, in_place, projects
 
 SEARCH_PATH = "/opt/space/python/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _ENVIRONMENT = {"PATH": SEARCH_PATH, "VIRTUAL_ENV": "/opt/space/python"}
@@ -31,12 +33,20 @@ class Recipe:
     commands: tuple[str, ...] = ()
     kernel: str | None = None
     attachments: Attachments = field(default_factory=dict)
+    # Left out of the repr, so that it plays no part in the digest of an image that has none.
+    conda: Environment | None = field(default=None, repr=False)
+
+    @property
+    def script(self) -> Path:
+        return bootstrap.RECIPES / ("conda.sh" if self.conda else "image.sh")
 
     @property
     def digest(self) -> str:
-        scripts = [path.read_text() for path in sorted(bootstrap.RECIPES.glob("*.sh"))]
+        scripts = [path.read_text() for path in (self.script, bootstrap.RECIPES / "runtime.sh")]
         inputs = (self, host_settings.SUITE, _BASE_PACKAGES, _ENVIRONMENT, runtime.MODULES, scripts)
-        return hashlib.sha256(repr(inputs).encode()).hexdigest()
+        return hashlib.sha256(
+            repr((*inputs, self.conda) if self.conda else inputs).encode()
+        ).hexdigest()
 
 
 def default_recipe() -> Recipe:
@@ -51,6 +61,7 @@ def user_recipe(
     kernel: str | None,
     *,
     minimal: bool,
+    environment: Environment | None = None,
 ) -> Recipe:
     packages = tuple(name for words in apt for name in words.replace(",", " ").split())
     for name in packages:
@@ -58,11 +69,11 @@ def user_recipe(
             raise SpaceKernelsError(
                 f"{name!r} cannot be a Debian package.", "Use names such as graphviz or libpq5."
             )
-    # Ours come second and unpinned, so that the user's versions stand.
-    base = "default.in" if requirements else "default.txt"
+    # Ours come second and unpinned, so that the user's versions stand. The pins are for one Python.
+    base = "default.in" if requirements or environment else "default.txt"
     ours = _MINIMAL if minimal else (bootstrap.RECIPES / base).read_text()
     texts = tuple(filter(None, (requirements, ours)))
-    return Recipe(texts, packages, tuple(commands), kernel, attachments)
+    return Recipe(texts, packages, tuple(commands), kernel, attachments, environment)
 
 
 def build_image(
@@ -70,14 +81,18 @@ def build_image(
 ) -> Image:
     bootstrap.check_host()
     obstacle = bootstrap.chroot_obstacle()
-    if obstacle and (recipe.apt or recipe.commands or recipe.attachments):
+    if obstacle and (recipe.apt or recipe.commands or recipe.conda or projects(recipe.attachments)):
         raise obstacle
     with library.draft(name) as draft:
         if obstacle:
-            unpacked.build_root(draft, _BASE_PACKAGES, recipe.requirements, progress)
+            texts = [in_place(text, recipe.attachments) for text in recipe.requirements]
+            unpacked.build_root(draft, _BASE_PACKAGES, texts, progress)
         else:
             build_root(draft, recipe, progress)
-        kernel = find_kernel(draft / "root.disk", recipe.kernel, _ENVIRONMENT)
+        disk, variables = draft / "root.disk", _ENVIRONMENT
+        if recipe.conda:
+            variables = conda.active_variables(recipe.conda, read_file(disk, conda.ACTIVATED))
+        kernel = find_kernel(disk, recipe.kernel, variables)
         runtime.build_runtime(draft, progress)
         return library.publish(name, draft, kernel, recorded_as)
 
@@ -85,7 +100,7 @@ def build_image(
 def _stage(folder: Path, recipe: Recipe) -> None:
     """Fill what the image sees as /build while it is being built."""
     folder.mkdir()
-    shutil.copy(bootstrap.RECIPES / "image.sh", folder)
+    shutil.copy(recipe.script, folder / "image.sh")
     for number, text in enumerate(recipe.requirements):
         (folder / f"requirements-{number}.txt").write_text(text, "utf-8")
     (folder / "commands.sh").write_text("\n".join(recipe.commands))
@@ -113,14 +128,19 @@ def build_root(folder: Path, recipe: Recipe, progress: Progress) -> None:
     """Write root.disk into `folder`."""
     stage, tar = folder / "stage", folder / "root.tar"
     _stage(stage, recipe)
+    packages, shell = list(_BASE_PACKAGES), "bash" if recipe.conda else "sh"
+    if recipe.conda:
+        progress("Solving and downloading the conda packages")
+        conda.stage(stage, recipe.conda, micromamba.provide(Paths.from_environment().programs))
+        packages = [name for name in packages if not name.startswith("python3")]
     options = [
         *bootstrap.AS_TAR,
         "--variant=apt",
-        "--include=" + ",".join(_BASE_PACKAGES + recipe.apt),
+        "--include=" + ",".join((*packages, *recipe.apt)),
         '--customize-hook=mkdir "$1/build" && cp /etc/hosts "$1/etc/hosts"',
         f"--customize-hook=sync-in {shlex.quote(str(stage))} /build",
         f'--customize-hook=env -i PATH={SEARCH_PATH} HOME=/root LANG=C.UTF-8 chroot "$1"'
-        " sh -c '. /build/pip.env; . /build/image.sh'",
+        f" {shell} -c '. /build/pip.env; . /build/image.sh'",
     ]
     bootstrap.mmdebstrap("Building the image", tar, options, {}, progress)
     progress("Packing the disk")

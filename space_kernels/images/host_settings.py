@@ -10,6 +10,7 @@ from pathlib import Path
 from space_kernels.base import programs
 
 SUITE = "trixie"
+PYTHON = "3.13"  # the suite's own
 _SUITE_OF_LABEL = {"Debian": SUITE, "Debian-Security": f"{SUITE}-security"}
 _PIP_OPTIONS = ("index-url", "extra-index-url", "find-links", "trusted-host", "proxy", "timeout")
 

@@ -19,6 +19,10 @@ def _unsquash(*arguments: str | Path) -> bytes:
     return subprocess.run(command, capture_output=True, check=False).stdout
 
 
+def read_file(disk: Path, path: str) -> bytes:
+    return _unsquash("-no-wildcards", "-cat", disk, path)
+
+
 def choose_spec(listing: str, name: str | None) -> str:
     """The folder of the kernelspec called `name`, or else of python3, or else of the only one."""
     # The shortest path wins: longer ones are copies in package caches.
@@ -41,8 +45,7 @@ def find_kernel(disk: Path, name: str | None, env: Mapping[str, str]) -> GuestKe
     listing = _unsquash("-lc", "-d", "", disk).decode(errors="replace")
     folder = choose_spec(listing, name)
     try:
-        text = _unsquash("-no-wildcards", "-cat", disk, f"{folder}/kernel.json")
-        spec = msgspec.json.decode(text, type=GuestKernel)
+        spec = msgspec.json.decode(read_file(disk, f"{folder}/kernel.json"), type=GuestKernel)
     except msgspec.DecodeError as error:
         raise SpaceKernelsError(
             f"{folder}/kernel.json in the image is not a kernelspec: {error}.", "Correct it."
