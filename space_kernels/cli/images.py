@@ -26,6 +26,15 @@ def _say_how_to_use(name: str) -> None:
     say(f'To use it, set image = "{name}" in a profile and run: space-kernels setup')
 
 
+def _copy_warning(project: Path) -> str:
+    source = project / "src" if (project / "src").is_dir() else project
+    return (
+        f"The image holds a copy of {project}, so kernels will not see edits there, even with -e. "
+        "Build it again after an edit. Or, if the folder is in the workspace, start the notebook "
+        f"with: import sys; sys.path.insert(0, {str(source)!r})"
+    )
+
+
 @click.group()
 def image() -> None:
     """The disks that kernels start from."""
@@ -85,6 +94,8 @@ def build(
     )
     with step(f"Building the image {name!r}") as progress:
         build_image(_library(), name, recipe, progress)
+    for project in requirement_files.projects(attachments):  # last, where it is not scrolled away
+        warn(_copy_warning(project))
     _say_how_to_use(name)
 
 

@@ -35,6 +35,19 @@ def test_a_failed_build_shows_its_output_and_keeps_the_old_image(own):
     assert not list(own.paths.images.glob("draft-*"))
 
 
+@pytest.mark.slow
+def test_an_editable_requirement_is_copied_and_the_build_says_so(own, tmp_path):
+    (tmp_path / "survey.py").write_text("EDITION = 1")
+    (tmp_path / "pyproject.toml").write_text('[project]\nname = "survey"\nversion = "1"')
+    (tmp_path / "r.txt").write_text("-e .")
+    check = "cd / && rm -r /build/local && python -c 'import survey'"
+
+    done = own.cli("image", "build", "mine", "--minimal", "-r", tmp_path / "r.txt", "--run", check)
+
+    assert done.returncode == 0, done.stderr
+    assert f"a copy of {tmp_path}, so kernels will not see edits" in done.stderr
+
+
 def test_an_exported_image_imports_with_no_build_tools_unless_it_is_damaged(own):
     archive = own.home / "shell.tar"
     assert own.cli("image", "export", "shell", archive).returncode == 0

@@ -81,6 +81,13 @@ def test_a_kernel_runs_in_the_environment_of_a_real_file(build, tmp_path):
     fetched = "urllib.request.urlopen('https://allowed.test/').read()"
     assert notebook.value(fetched, "import urllib.request") == b"ok"
 
+    # The image has a copy of the project, and the warning's way round that works.
+    source.write_text("EDITION = 2")
+    assert notebook.value("survey.EDITION", "import survey") == 1
+    assert f"a copy of {tmp_path}," in warnings
+    notebook.run(warnings.partition("start the notebook with: ")[2].splitlines()[0])
+    assert notebook.value("importlib.reload(survey).EDITION") == 2
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize("version", ["3.8", "3.14"])
