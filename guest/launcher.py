@@ -10,6 +10,7 @@ import sys
 
 del sys.path[0]  # this file's folder must not shadow the user's modules
 
+import atexit
 import contextlib
 import gc
 import importlib
@@ -138,6 +139,14 @@ def trim_overhead(app: Any) -> None:
     os.sched_setscheduler(app.iopub_thread.thread.native_id, os.SCHED_BATCH, os.sched_param(0))
 
 
+def finish_control(app: Any) -> None:
+    """ipykernel stops its output thread first, and a shutdown request's flush would wait on it."""
+    if (thread := getattr(app, "control_thread", None)) and thread.is_alive():
+        with contextlib.suppress(RuntimeError):  # its loop has just closed
+            thread.stop()
+        thread.join()
+
+
 def main() -> None:
     line = socket.socket(fileno=int(os.environ.pop("SPACE_LAUNCHER_FD")))
     line.set_inheritable(False)
@@ -152,6 +161,7 @@ def main() -> None:
     importlib.import_module("ipykernel.iostream").OutStream.flush_timeout = 10**9
     app = App.instance()
     app.initialize([*sys.argv[1:], "--HistoryManager.hist_file=:memory:"])
+    atexit.register(finish_control, app)  # the last to be registered is the first to run
     with contextlib.suppress(Exception):  # it only saves time, and any version may be there
         trim_overhead(app)
     loop = importlib.import_module("tornado.ioloop").IOLoop.current()
