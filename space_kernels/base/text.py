@@ -5,6 +5,8 @@ from pathlib import Path
 
 import webencodings
 
+from space_kernels.errors import BadInput
+
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -29,3 +31,11 @@ def decode_file(data: bytes, errors: str = "strict") -> str:
     """UTF-8, or what a byte order mark says: PowerShell writes UTF-16."""
     text: str = webencodings.decode(data, "utf-8", errors)[0]
     return text
+
+
+def as_utf8(data: bytes, origin: str) -> bytes:
+    """For a value that need not be text: without a byte order mark, its bytes stay as they are."""
+    try:
+        return decode_file(data, "surrogateescape").encode(errors="surrogateescape")
+    except UnicodeError:
+        raise BadInput(f"{origin} begins as UTF-16, but is not.", "Save it as UTF-8.") from None

@@ -1,10 +1,10 @@
 """`egress`, `forward` and `secret`."""
 
-import codecs
 import sys
 
 import click
 
+from space_kernels.base.text import as_utf8
 from space_kernels.cli.terminal import kernel_argument, say
 from space_kernels.client.daemon import Client
 from space_kernels.protocol import calls
@@ -63,7 +63,7 @@ def set_(name: str) -> None:
     if sys.stdin.isatty():
         value = click.prompt(f"Value of {name}", hide_input=True, err=True).encode()
     else:
-        value = sys.stdin.buffer.read(_LONGEST_INPUT).removeprefix(codecs.BOM_UTF8)
+        value = as_utf8(sys.stdin.buffer.read(_LONGEST_INPUT), f"The value of {name}")
     Client().ask(calls.SecretSet(name, value.hex()))
 
 

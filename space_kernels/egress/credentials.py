@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Iterable
 
+from space_kernels.base.text import as_utf8
 from space_kernels.egress.messages import Headers
 from space_kernels.egress.policy import Destination
 from space_kernels.egress.secret_store import LONGEST, SecretStore, checked
@@ -80,7 +81,8 @@ class _Source:
                     fetched = await asyncio.to_thread(self._fetch)
                 finally:
                     self.read_at = started
-                value = checked(fetched, f"The secret {self.secret.name}")
+                origin = f"The secret {self.secret.name}"
+                value = checked(as_utf8(fetched, origin), origin)
                 if value in self.values:
                     self.values.remove(value)
                 self.values.append(value)
@@ -100,7 +102,7 @@ class _Source:
         try:
             if secret.file:
                 with secret.file.open("rb") as file:
-                    return file.read(2 * LONGEST)
+                    return file.read(4 * LONGEST)  # enough to find it too long, in UTF-16 too
             if secret.command:
                 return subprocess.run(
                     secret.command,

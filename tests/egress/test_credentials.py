@@ -105,10 +105,10 @@ def test_every_source_is_read_when_needed(start, world, store, tmp_path, monkeyp
     assert (missing.status, world.allowed.requests) == (502, [])
     assert b"TOKEN" in missing.body
 
-    for value in ("first-value", "second-value"):
+    for value, encoding in {"first": "utf-8", "second": "utf-8-sig", "third": "utf-16"}.items():
         store.set("TOKEN", value)
         monkeypatch.setenv("T", value)
-        (tmp_path / "t").write_text(value + "\n")
+        (tmp_path / "t").write_text(value + "\r\n", encoding)
         kernel.fetch("allowed.test", headers=BEARER)
         assert world.allowed.requests[-1].headers["Authorization"] == f"Bearer {value}"
 

@@ -236,7 +236,7 @@ def test_a_forwarded_port_reaches_the_guest_from_the_host_but_not_from_another_k
 
 def test_a_secret_is_used_and_rotated_but_never_held(host, own, world):
     first, second = "s3cr3t-first-0123456789", "s3cr3t-second-9876543210"
-    assert host.cli("secret", "set", "TOKEN", input=first + "\n").returncode == 0
+    assert host.cli("secret", "set", "TOKEN", input=f"\ufeff{first}\r\n").returncode == 0
     bearer = "'-H', 'Authorization: Bearer ' + os.environ['TOKEN']"
 
     echoed = own.value(f"curl({bearer}, 'https://allowed.test/echo/gzip', '--compressed')")
