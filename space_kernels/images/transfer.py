@@ -6,6 +6,7 @@ import tarfile
 from pathlib import Path
 
 from space_kernels.base import files, programs
+from space_kernels.base.output_file import OutputFile
 from space_kernels.base.programs import Progress
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.images import bootstrap, runtime
@@ -18,15 +19,13 @@ _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 def export_image(image: Image, target: Path) -> None:
-    partial = target.with_name(f".{target.name}.partial")
-    try:
-        with tarfile.open(partial, "w", dereference=True) as tar:
-            tar.add(image.folder / MANIFEST, _OURS)
-            for name in FILES:
-                tar.add(image.folder / name, name)
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+    with (
+        OutputFile(target).writing() as file,
+        tarfile.open(fileobj=file, mode="w|", dereference=True) as tar,
+    ):
+        tar.add(image.folder / MANIFEST, _OURS)
+        for name in FILES:
+            tar.add(image.folder / name, name)
 
 
 def import_image(

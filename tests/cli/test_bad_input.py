@@ -27,6 +27,14 @@ def test_an_unknown_profile(bare):
     assert "Did you mean 'python'?" in refusal(bare.cli("run", "a.ipynb", "--profile", "pyton"))
 
 
+def test_a_notebook_that_names_an_unknown_kernel_of_ours(bare):
+    write_notebook(bare.home / "a.ipynb", "1", kernel="space-pyton")
+
+    said = refusal(bare.cli("run", "a.ipynb"))
+
+    assert all(part in said for part in ("names the kernel space-pyton", "'python'?", "--profile"))
+
+
 @pytest.mark.parametrize(
     "text",
     [

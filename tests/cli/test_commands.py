@@ -4,13 +4,16 @@ import asyncio
 import codecs
 import contextlib
 import json
+import signal
+import subprocess
 from pathlib import Path
 
 import nbformat
 import pytest
 
+from space_kernels.vmm.choice import EMULATED
 from tests.support.cli import refusal, write_notebook
-from tests.support.notebook import Frontend
+from tests.support.notebook import PATIENCE, Frontend
 
 
 @pytest.mark.slow("firecracker")
@@ -25,6 +28,40 @@ def test_run_uses_a_vm_whatever_the_notebook_names_and_saves_even_a_failure(host
     assert done.stdout.startswith("dev \\x1b]0;title\n")
     saved = nbformat.read(tmp_path / "out.ipynb", 4).cells
     assert [[o.output_type for o in cell.outputs] for cell in saved] == [["stream"], ["error"], []]
+    assert host.leftovers() == []
+
+
+@pytest.mark.slow("firecracker")
+def test_run_uses_the_kernel_that_the_notebook_names_unless_given_a_profile(host, tmp_path):
+    cell = "import os; print(os.getenv('MODE'))"
+    path = write_notebook(tmp_path / "a.ipynb", cell, kernel="space-Small")
+
+    done = host.cli("run", path)
+
+    assert (done.stdout, "the profile 'small'" in done.stderr) == ("dev\n", True)
+    assert host.cli("run", path, "--profile", "python").stdout == "None\n"
+
+
+@pytest.mark.slow("firecracker")
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)], ids=str
+)
+def test_an_interrupted_run_says_so_and_saves_in_place_with_the_files_mode(host, tmp_path, number):
+    cells = "import time; print('asleep', flush=True); time.sleep(600)", "print('never')"
+    (path := write_notebook(tmp_path / "a.ipynb", *cells)).chmod(0o600)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    host.client.call("prepare", profile="python")  # or the run would report that it boots one
+
+    with host.python("-m", "space_kernels", "run", path, "--output", path, **pipes) as run:
+        assert run.stdout.readline() == "asleep\n"
+        run.send_signal(number)
+        printed, said = run.communicate(timeout=PATIENCE)
+
+    assert (run.returncode, printed) == (128 + number, "")
+    lines = [line for line in said.splitlines() if not line.startswith(EMULATED)]
+    assert lines == [f"Interrupted at code cell 1 of {path}."]
+    assert path.stat().st_mode & 0o777 == 0o600
+    assert [len(cell.outputs) for cell in nbformat.read(path, 4).cells] == [1, 0]
     assert host.leftovers() == []
 
 
