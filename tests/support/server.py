@@ -60,7 +60,11 @@ class Server:
         self.env, self.root, self.config, self.base_url = dict(env), Path(root), config, base_url
         self.token, self.port, self.process = secrets.token_hex(16), 0, None
         self._command = [python, "-P", "-m", "jupyterlab" if lab else "jupyter_server"]
-        self._extensions = {"announcer": True, "jupyter_lsp": False}
+        self._extensions = {
+            "announcer": True,
+            "jupyter_lsp": False,
+            "voila.server_extension": False,
+        }
         self._extensions |= {"space_kernels.server": True} if enable else {}
         self._extensions |= {} if lab else {"jupyterlab": False, "notebook_shim": False}
         self._stack = contextlib.ExitStack()

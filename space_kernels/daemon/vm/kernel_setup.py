@@ -7,7 +7,7 @@ from typing import Any
 
 from space_kernels.base.time_zone import Zone, local_zone
 from space_kernels.config.settings import DEFAULT_PRELOAD, Profile
-from space_kernels.daemon.vm import languages
+from space_kernels.daemon.vm import languages, voila
 from space_kernels.daemon.vm.sandbox import GuestError, Sandbox
 from space_kernels.daemon.workspace.local import FileService
 from space_kernels.errors import SpaceKernelsError
@@ -34,7 +34,8 @@ def guest_key(kernel: GuestKernel) -> bytes:
 def passed_environment(profile: Profile, client: Mapping[str, str]) -> dict[str, str]:
     """All of the client's environment that enters the guest, but for its time zone."""
     names = (*profile.pass_env, "JPY_SESSION_NAME")
-    return {name: client[name] for name in names if name in client}
+    request = {k: v for k, v in voila.request_variables(client).items() if k not in profile.env}
+    return request | {name: client[name] for name in names if name in client}
 
 
 def _riders(share: str | None, zone: Zone | None) -> dict[str, Any]:
