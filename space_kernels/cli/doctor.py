@@ -74,7 +74,7 @@ def _jail(config: Config, paths: Paths) -> str:
 
 
 def _system_daemon(client: Client) -> str:
-    if missing := client.ask(calls.Kernelspecs()).keys() - kernelspecs.installed():
+    if missing := client.ask(calls.Kernelspecs()).keys() - kernelspecs.installed().keys():
         raise SpaceKernelsError(
             f"Its profile {min(missing)!r} has no kernelspec here.", "Run: space-kernels setup"
         )
@@ -82,6 +82,9 @@ def _system_daemon(client: Client) -> str:
 
 
 def findings(paths: Paths) -> Iterator[Finding]:
+    if not paths.system and not all(spec.get("argv") for spec in kernelspecs.installed().values()):
+        cause = "An earlier release wrote them, so VS Code cannot start them."
+        yield Finding("kernelspecs", "warning", cause, "Run: space-kernels setup")
     if (client := Client(paths)).shared:  # the rest is about the admin's side
         yield _examine("daemon", functools.partial(_system_daemon, client))
         return

@@ -22,6 +22,7 @@ Port = Annotated[int, Meta(ge=0, le=65535)]
 Rules = Annotated[list[str], Meta(max_length=1000)]
 # The relay's own messages carry this in their metadata, with the kind of notice that they are.
 NOTICE, ROLLBACK = "space_kernels_notice", "rollback"
+BRIDGED = "bridged"  # labels a kernel whose client restarts it by starting another
 
 
 class Launch(Struct, frozen=True):

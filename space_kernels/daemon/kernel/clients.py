@@ -8,7 +8,7 @@ from space_kernels.daemon.kernel import notices
 from space_kernels.daemon.storage.formats import Record
 from space_kernels.link.jupyter import Message
 from space_kernels.link.streams import Stream
-from space_kernels.protocol.calls import NOTICE
+from space_kernels.protocol.calls import BRIDGED, NOTICE
 from space_kernels.relay.relay import Guest, Relay
 from space_kernels.vmm.choice import EMULATED
 
@@ -62,6 +62,8 @@ class Clients:
         return info | {"banner": f"{info.get('banner', '')}\n{EMULATED}\n"}
 
     def _notice_about(self, message: Message) -> str | None:
+        if BRIDGED in self._record.labels and (text := notices.about_bridged(message)):
+            return text
         spec = self._record.spec
         text = notices.about(message, spec.profile)
         return text if text or spec.network else notices.about_no_network(message)

@@ -84,3 +84,13 @@ def about(message: Message, profile: Profile) -> str | None:
             f"A disk is full. If it is the VM's own, delete files or {_raise_it(profile, 'disk')}"
         )
     return None
+
+
+def about_bridged(message: Message) -> str | None:
+    """pip advises a restart, which here would undo its work."""
+    if message.type == "stream" and b"Successfully installed " in message.frames[3][-_SEARCHED:]:
+        return (
+            "In this client a restart gives a new VM, without these packages. Import them with no "
+            "restart, or keep them in an image: space-kernels image build NAME -r requirements.txt"
+        )
+    return None

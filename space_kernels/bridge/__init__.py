@@ -1,0 +1,1 @@
+"""The process that a kernelspec's `argv` starts, for clients that do not use provisioners."""
