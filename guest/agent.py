@@ -29,7 +29,7 @@ class Agent:
         self._kernel: KernelProcess | None = None
         self._channels: Channels | None = None
         self._exit: dict[str, Any] | None = None
-        self._workspace = machine.open_workspace(
+        self._files, self._folders = machine.open_folders(
             self._loop, lambda call: self._link.send(Stream.FILES, call)
         )
         machine.watch_memory(self._loop, lambda: self._say({"event": "out_of_memory"}))
@@ -41,22 +41,23 @@ class Agent:
 
     def run(self) -> None:
         while True:
-            self._loop.turn(self._channels.tend() if self._channels else None)
+            waits = (self._files.tend(), self._channels.tend() if self._channels else None)
             self.transport.flush()
+            self._loop.turn(min((each for each in waits if each is not None), default=None))
 
     def _take_messages(self) -> None:
         link = self._link
         for stream in _FROM_HOST:
             while not link.is_quiet(stream) and (parts := link.next_message(stream)):
                 if stream is Stream.FILES:
-                    self._workspace.on_reply(parts)
+                    self._files.on_reply(parts)
                 elif stream is Stream.AGENT:
                     self._obey(json.loads(parts[0]))
                 elif self._channels:
                     self._channels.deliver(stream, parts)
 
     def _began_epoch(self) -> None:
-        self._workspace.resend()
+        self._files.begin_epoch()
         self._report_exit()
 
     def _report_exit(self) -> None:
@@ -76,10 +77,11 @@ class Agent:
         try:
             if "now" in order:
                 self._machine.set_clock(order.pop("now"))
+                self._files.wake()
             if "zone" in order:
                 self._machine.set_zone(*order.pop("zone"))
-            if "share" in order:  # these three ride on other orders, to save round trips
-                self._machine.show_workspace(order.pop("share"))
+            if "show" in order:  # these three ride on other orders, to save round trips
+                self._folders.show(**order.pop("show"))
             if (op := order.pop("op")) != "launcher":
                 getattr(self, "_do_" + op)(**order)
                 reply({})
@@ -117,9 +119,6 @@ class Agent:
 
     def _do_entropy(self, entropy: str) -> None:
         self._machine.add_entropy(bytes.fromhex(entropy))
-
-    def _do_unshare(self, path: str) -> None:
-        self._machine.hide_workspace(path)
 
     def _do_network(self, **settings: str) -> None:
         self._machine.join_network(**settings)

@@ -1,7 +1,6 @@
 """The machine under the agent, which is process 1. The kernel lives in the image's root."""
 
 import contextlib
-import ctypes
 import fcntl
 import os
 import select
@@ -14,31 +13,18 @@ from collections.abc import Callable
 from pathlib import Path
 
 from guest import time_zone
+from guest.folders import Folders
 from guest.loop import Loop
-from guest.mount.session import FuseSession, mount_options, widen_readahead
+from guest.mount.session import FuseSession
+from guest.mounting import MS_NOATIME, MS_RDONLY, bind, libc, mount
 
 ROOT = "/mnt/root"
 DISK = "/mnt/disk"
-_WORKSPACE = "/mnt/workspace"
 _CGROUP = Path("/sys/fs/cgroup/kernel")
 _AGENT_MEMORY = 48 * 2**20
 _MOST_TASKS = 4096
-_MS_RDONLY, _MS_BIND, _MS_REC, _MS_NOATIME = 1, 0x1000, 0x4000, 0x400
-_MS_NOSUID, _MS_NODEV, _MNT_DETACH = 2, 4, 2
 _RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
 _BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
-_libc = ctypes.CDLL(None, use_errno=True)
-
-
-def mount(source: str, target: str, kind: str, options: str = "", flags: int = 0) -> None:
-    os.makedirs(target, exist_ok=True)
-    source_, target_, kind_, options_ = map(os.fsencode, (source, target, kind, options))
-    if _libc.mount(source_, target_, kind_, ctypes.c_ulong(flags), options_):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), target)
-
-
-def bind(source: str, target: str) -> None:
-    mount(source, target, "", flags=_MS_BIND | _MS_REC)
 
 
 def _ip(*words: str) -> None:
@@ -66,12 +52,12 @@ def _mount_everything() -> None:
     os.symlink("/proc/self/fd", "/dev/fd")
 
     mount("mnt", "/mnt", "tmpfs")
-    mount("/dev/vdb", "/mnt/image", "squashfs", flags=_MS_RDONLY)
-    mount("/dev/vdc", DISK, "ext4", "noinit_itable,no_prefetch_block_bitmaps", _MS_NOATIME)
+    mount("/dev/vdb", "/mnt/image", "squashfs", flags=MS_RDONLY)
+    mount("/dev/vdc", DISK, "ext4", "noinit_itable,no_prefetch_block_bitmaps", MS_NOATIME)
     os.mkdir(f"{DISK}/root")
     os.mkdir(f"{DISK}/work")
     layers = f"lowerdir=/mnt/image,upperdir={DISK}/root,workdir={DISK}/work,redirect_dir=on"
-    mount("root", ROOT, "overlay", layers, _MS_NOATIME)
+    mount("root", ROOT, "overlay", layers, MS_NOATIME)
     # An OCI image leaves these to its runtime, and may make them links.
     _replace_in_image("/etc/hosts", "127.0.0.1 localhost space\n::1 localhost\n")
     _replace_in_image("/etc/hostname", "space\n")
@@ -97,7 +83,6 @@ class MicroVm:
     def __init__(self) -> None:
         _mount_everything()
         self._zone: tuple[str, str] | None = None
-        self._made_for_workspace: list[str] = []
         for name in (self.launcher.name, "preloaded.py"):
             shutil.copy(Path(__file__).with_name(name), self.run_folder)
         socket.sethostname("space")
@@ -144,29 +129,12 @@ class MicroVm:
         check()  # the cgroup is new, and a file that was never read counts as changed
         loop.watch(events, check, select.EPOLLPRI)
 
-    def open_workspace(self, loop: Loop, send: Callable[[list[bytes]], None]) -> FuseSession:
-        """Make the host's folder ready to be shown. `send` passes a call to the host."""
-        device = os.open("/dev/fuse", os.O_RDWR | os.O_NONBLOCK)
-        mount("workspace", _WORKSPACE, "fuse", mount_options(device), _MS_NOSUID | _MS_NODEV)
-        widen_readahead(Path(_WORKSPACE))
-        private = Path(DISK, "workspace")
-        private.mkdir()
-        session = FuseSession(device, send, private)
-        loop.watch(device, session.on_readable)
-        return session
-
-    def show_workspace(self, path: str) -> None:
-        self._made_for_workspace = []
-        folder = ROOT + path
-        while not os.path.exists(folder):
-            self._made_for_workspace.append(folder)
-            folder = os.path.dirname(folder)
-        bind(_WORKSPACE, ROOT + path)
-
-    def hide_workspace(self, path: str) -> None:
-        _libc.umount2(os.fsencode(ROOT + path), _MNT_DETACH)
-        for folder in self._made_for_workspace:
-            os.rmdir(folder)
+    def open_folders(
+        self, loop: Loop, send: Callable[[list[bytes]], None]
+    ) -> tuple[FuseSession, Folders]:
+        """Make the host's folders ready to be shown. `send` passes a call to the host."""
+        session = FuseSession(send, Path(DISK, "spare"))
+        return session, Folders(loop, session, ROOT)
 
     def join_network(self, address: str, netmask: str, gateway: str, certificate: str) -> None:
         """The gateway is the resolver too, and `certificate` is that of its authority."""
@@ -202,5 +170,5 @@ class MicroVm:
 
     def flush_disk(self) -> None:
         disk = os.open(DISK, os.O_RDONLY)
-        _libc.syncfs(disk)
+        libc.syncfs(disk)
         os.close(disk)

@@ -13,23 +13,23 @@ import errno
 import itertools
 import os
 import stat
+from collections.abc import Iterable
 
 from guest.mount import protocol as fuse
-from guest.mount.nodes import Node, Nodes, Steps
-from guest.mount.private import PrivateFolder, branch, slot
-from guest.mount.sides import Sides
-from space_kernels.workspace import calls
-from space_kernels.workspace.calls import FACTS, Message, failure, pack
+from guest.mount.locks import Locks
+from guest.mount.nodes import Node, Nodes, Steps, new_root
+from guest.mount.spares import Spares
+from space_kernels.workspace import calls, records
+from space_kernels.workspace.calls import CURSOR, FACTS, Message, failure, pack
 
 _DIRECTORY_NAME_SECONDS = 1
+_WAY_NAME_SECONDS = 3600
 _FILE_ATTRIBUTES_NS = 100_000_000
 
 _FILE_ATTR = fuse.ATTR_OUT.pack(_FILE_ATTRIBUTES_NS)
 _DIRECTORY_ATTR = fuse.ATTR_OUT.pack(0)
-_OPENED = fuse.OPEN_OUT.pack(0, 0)
-_OPENED_UNCHANGED = fuse.OPEN_OUT.pack(0, fuse.FOPEN_KEEP_CACHE)
 # Through the page cache, a write is copied once more and split at each partly filled page.
-_OPENED_TO_WRITE = fuse.OPEN_OUT.pack(0, fuse.FOPEN_DIRECT_IO)
+_TO_WRITE = fuse.FOPEN_DIRECT_IO
 _RIGHTS = (os.R_OK, os.W_OK, os.R_OK | os.W_OK, os.R_OK | os.W_OK)  # by O_ACCMODE
 _CHANGES = (
     (fuse.FATTR_MODE, calls.SET_MODE),
@@ -41,53 +41,74 @@ _CHANGES = (
 
 
 class Files:
-    """The busiest requests choose their side in line: `Sides.ask` costs a generator."""
+    """The busiest requests look for an orphan in line: `Spares.ask` costs a generator."""
 
-    def __init__(self, nodes: Nodes, private: PrivateFolder, sides: Sides) -> None:
-        self._nodes = nodes
-        self._private = private
-        self._sides = sides
+    def __init__(self, nodes: Nodes, spares: Spares, locks: Locks) -> None:
+        self._nodes, self._spares, self._locks = nodes, spares, locks
         self._listings: dict[int, bytes] = {}
         self._handles = itertools.count(1)
-        self._last_found = nodes.by_number[fuse.ROOT]
+        self._last_found = new_root(-1)
+        # The shared folders and the directories above them. Entering one needs no round trip.
+        self.ways: set[bytes] = set()
+        self._outside: set[bytes] = set()  # those that are in no shared folder
+
+    def show(self, folders: Iterable[bytes]) -> None:
+        roots = tuple(folder + b"/" for folder in folders)
+        self.ways = set()
+        for path in roots:
+            while path := path.rpartition(b"/")[0]:
+                self.ways.add(path)
+        self._outside = {path for path in self.ways if not (path + b"/").startswith(roots)}
 
     def lookup(self, parent: Node, body: bytes) -> Steps[Message]:
         name = body[:-1]
-        private, path = self._nodes.locate(parent, name)
-        call = pack(calls.LOOKUP, path)
+        path = parent.path + b"/" + name
+        if path in self.ways:
+            node = self._nodes.remember(parent, name, stat.S_IFDIR, 0)
+            attr = records.empty_directory(path)[0]
+            return [fuse.ENTRY_OUT.pack(node.number, _WAY_NAME_SECONDS, 0), attr]
         try:
-            reply = self._private.call(call) if private else (yield call)
+            reply = yield pack(calls.LOOKUP, path)
         except FileNotFoundError:
+            if (known := parent.children.get(name)) and known.opens:
+                self._nodes.detach(known)  # so that its next use reaches the host, which says why
             self._nodes.drop(parent, name)
             raise
-        return self._enter(parent, name, private, path, reply)
+        return self._enter(parent, name, reply)
 
     def getattr(self, node: Node, body: bytes) -> Steps[Message]:
-        call = pack(calls.STAT, node.path)
-        return _attributes(node, self._private.call(call) if node.private else (yield call))
+        if node.path in self._outside:
+            return [_DIRECTORY_ATTR, records.empty_directory(node.path)[0]]
+        call = pack(calls.STAT, node.path, mode=node.inode & calls.INODE_BITS if node.opens else 0)
+        return _attributes(node, self._spares.call(call) if node.orphan else (yield call))
 
     def setattr(self, node: Node, body: bytes) -> Steps[Message]:
         valid, size, atime, mtime, atime_ns, mtime_ns, mode = fuse.SETATTR_IN.unpack_from(body)
         flags = sum(flag for bits, flag in _CHANGES if valid & bits == bits)
+        if not flags:  # A chown, which succeeds and changes nothing, for the sake of tar.
+            return (yield from self.getattr(node, body))
         times = calls.TIMES.pack(atime, atime_ns, mtime, mtime_ns)
-        # With no flags it is a chown, which succeeds and changes nothing, for the sake of tar.
-        call = pack(calls.CHANGE if flags else calls.STAT, node.path, times, flags, mode, size=size)
-        return _attributes(node, (yield from self._sides.ask(node.private, call)))
+        call = pack(calls.CHANGE, node.path, times, flags, mode, size=size)
+        reply = yield from self._spares.ask(node, call)
+        self._locks.saw(node, reply[1])
+        return _attributes(node, reply)
 
     def access(self, node: Node, body: bytes) -> Steps[Message]:
         (mode,) = fuse.U32.unpack_from(body)
-        if node.number != fuse.ROOT or mode != os.X_OK:  # each start enters the root
-            yield from self._sides.ask(node.private, pack(calls.ACCESS, node.path, mode=mode))
+        if mode != os.X_OK or node.path not in self.ways:
+            yield from self._spares.ask(node, pack(calls.ACCESS, node.path, mode=mode))
         return []
 
     def readlink(self, node: Node, body: bytes) -> Steps[Message]:
-        return (yield from self._sides.ask(node.private, pack(calls.READLINK, node.path)))[1:]
+        return (yield pack(calls.READLINK, node.path))[1:]
 
     def statfs(self, node: Node, body: bytes) -> Steps[Message]:
-        return (yield from self._sides.ask(node.private, pack(calls.STATFS, node.path)))[1:]
+        if not node.path:  # a mount that is not in use, which `df` still finds
+            return [records.NO_SPACE]
+        return (yield from self._spares.ask(node, pack(calls.STATFS, node.path)))[1:]
 
     def fsync(self, node: Node, body: bytes) -> Steps[Message]:
-        yield from self._sides.ask(node.private, pack(calls.SYNC, node.path))
+        yield from self._spares.ask(node, pack(calls.SYNC, node.path))
         return []
 
     def create(self, parent: Node, body: bytes) -> Steps[Message]:
@@ -97,17 +118,11 @@ class Files:
         if open_flags & os.O_TRUNC:
             flags |= calls.RESIZE
         entry = yield from self._make(parent, name, mode, flags)
-        parent.children[name].opens += 1
-        return [*entry, _OPENED_TO_WRITE if open_flags & os.O_WRONLY else _OPENED]
+        return [*entry, self._opened(parent.children[name], open_flags & os.O_WRONLY and _TO_WRITE)]
 
     def mkdir(self, parent: Node, body: bytes) -> Steps[Message]:
-        name, mode = body[8:-1], stat.S_IFDIR | fuse.U32.unpack_from(body)[0]
-        entry = yield from self._make(parent, name, mode, calls.EXCLUSIVE)
-        node = parent.children[name]
-        if not node.private:
-            # The host removed an earlier directory of this name, but not its private entries.
-            self._private.discard(branch(node.path))
-        return entry
+        mode = stat.S_IFDIR | fuse.U32.unpack_from(body)[0]
+        return self._make(parent, body[8:-1], mode, calls.EXCLUSIVE)
 
     def mknod(self, parent: Node, body: bytes) -> Steps[Message]:
         return self._make(parent, body[16:-1], fuse.U32.unpack_from(body)[0], calls.EXCLUSIVE)
@@ -116,47 +131,59 @@ class Files:
         name, target, _ = body.split(b"\0")
         return self._make(parent, name, stat.S_IFLNK, calls.EXCLUSIVE, target)
 
+    def link(self, parent: Node, body: bytes) -> Steps[Message]:
+        old, name = self._nodes.by_number[fuse.U64.unpack_from(body)[0]], body[8:-1]
+        if old.gone or old.orphan:
+            raise failure(errno.ENOENT)
+        reply = yield pack(calls.LINK, old.path, parent.path + b"/" + name)
+        return self._enter(parent, name, reply)
+
     def open(self, node: Node, body: bytes) -> Steps[Message]:
         (flags,) = fuse.U32.unpack_from(body)
         if flags & (os.O_ACCMODE | os.O_TRUNC) or not node.readable:
             resize = calls.RESIZE if flags & os.O_TRUNC else 0
             call = pack(calls.OPEN, node.path, b"", resize, _RIGHTS[flags & 3])
-            yield from self._sides.ask(node.private, call)
+            reply = yield from self._spares.ask(node, call)
             node.content, node.version = None, 0
-        node.opens += 1
+            if resize:
+                self._locks.saw(node, reply[1])
         if flags & os.O_WRONLY:
-            return [_OPENED_TO_WRITE]
+            return [self._opened(node, _TO_WRITE)]
         unchanged = node.version and node.version == node.cached_version
         node.cached_version = node.version
-        return [_OPENED_UNCHANGED if unchanged else _OPENED]
+        return [self._opened(node, fuse.FOPEN_KEEP_CACHE if unchanged else 0)]
 
     def read(self, node: Node, body: bytes) -> Steps[Message]:
         _, offset, size = fuse.READ_IN.unpack_from(body)
         content, node.content = node.content, None
         if content is not None:
             return [content[offset : offset + size]]
-        call = pack(calls.READ, node.path, b"", 0, 0, offset, size)
-        return (self._private.call(call) if node.private else (yield call))[1:]
+        call = pack(calls.READ, node.path, b"", 0, node.inode & calls.INODE_BITS, offset, size)
+        return (self._spares.call(call) if node.orphan else (yield call))[1:]
 
     def write(self, node: Node, body: bytes) -> Steps[Message]:
         offset, write_flags, open_flags = fuse.WRITE_IN.unpack_from(body)
         data = body[fuse.WRITE_IN.size :]
         append = open_flags & os.O_APPEND and not write_flags & fuse.WRITE_CACHE
-        call = pack(calls.WRITE, node.path, data, calls.APPEND if append else 0, 0, offset)
-        if node.private:
-            self._private.call(call)
-        else:
-            yield call
+        flags = calls.APPEND if append else 0
+        if node.inode in self._locks.stamps:
+            flags |= calls.DESCRIBE
+        call = pack(calls.WRITE, node.path, data, flags, node.inode & calls.INODE_BITS, offset)
+        reply = self._spares.call(call) if node.orphan else (yield call)
+        if len(reply) > 1:
+            self._locks.saw(node, reply[1])
         node.content = None
         return [fuse.WRITE_OUT.pack(len(data))]
 
-    def release(self, node: Node, body: bytes) -> Message:
+    def release(self, node: Node, body: bytes) -> Steps[Message]:
         node.opens -= 1
         if not node.opens:
+            self._nodes.open.remove(node)
             node.content = None
+            node.gone = node.gone or node.parent is None
             if node.orphan:
-                node.gone = True
-                self._private.discard(node.path)
+                self._spares.discard(node.path)
+        yield from self._locks.release(fuse.U64.unpack_from(body)[0])
         return []
 
     def opendir(self, node: Node, body: bytes) -> Steps[Message]:
@@ -168,36 +195,28 @@ class Files:
     def readdir(self, node: Node, body: bytes) -> Steps[Message]:
         handle, offset, size = fuse.READ_IN.unpack_from(body)
         if not offset or handle not in self._listings:
-            self._listings[handle] = yield from self._sides.listing(node.private, node.path)
+            self._listings[handle] = yield from _listing(node.path)
         # The kernel skips a record that is cut short, and asks for it again.
         return [self._listings[handle][offset : offset + size]]
 
-    def releasedir(self, node: Node, body: bytes) -> Message:
+    def releasedir(self, body: bytes) -> Message:
         self._listings.pop(fuse.U64.unpack_from(body)[0], None)
         return []
+
+    def _opened(self, node: Node, flags: int) -> bytes:
+        node.opens += 1
+        self._nodes.open.add(node)
+        return fuse.OPEN_OUT.pack(next(self._handles), flags)
 
     def _make(
         self, parent: Node, name: bytes, mode: int, flags: int, target: bytes = b""
     ) -> Steps[Message]:
-        path = parent.path + b"/" + name
-        if not parent.private:
-            try:
-                reply = yield pack(calls.MAKE, path, target, flags, mode)
-            except OSError as error:
-                if error.errno != calls.KEEP:
-                    raise
-                path = slot(path)
-                self._private.make_room(path)
-            else:
-                return self._enter(parent, name, False, path, reply)
-        reply = self._private.call(pack(calls.MAKE, path, target, flags, mode))
-        return self._enter(parent, name, True, path, reply)
+        reply = yield pack(calls.MAKE, parent.path + b"/" + name, target, flags, mode)
+        return self._enter(parent, name, reply)
 
-    def _enter(
-        self, parent: Node, name: bytes, private: bool, path: bytes, reply: Message
-    ) -> Message:
+    def _enter(self, parent: Node, name: bytes, reply: Message) -> Message:
         kind, readable, version = FACTS.unpack(reply[2])
-        node = self._nodes.remember(parent, name, kind, private, path)
+        node = self._nodes.remember(parent, name, kind, fuse.U64.unpack_from(reply[1])[0])
         node.readable, node.version = readable, version
         if kind == stat.S_IFDIR:
             return [fuse.ENTRY_OUT.pack(node.number, _DIRECTORY_NAME_SECONDS, 0), reply[1]]
@@ -215,3 +234,12 @@ def _attributes(node: Node, reply: Message) -> Message:
     if kind != node.kind:
         raise failure(errno.ESTALE)
     return [_DIRECTORY_ATTR if kind == stat.S_IFDIR else _FILE_ATTR, reply[1]]
+
+
+def _listing(path: bytes) -> Steps[bytes]:
+    found, cursor = bytearray(), CURSOR.pack(0)
+    while cursor:
+        mode, (offset,) = sum(cursor[CURSOR.size :]), CURSOR.unpack_from(cursor)
+        _, page, cursor = yield pack(calls.LIST, path, mode=mode, offset=offset, size=len(found))
+        found += page
+    return bytes(found)

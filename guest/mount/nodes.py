@@ -5,7 +5,6 @@ import stat
 from collections.abc import Generator
 from typing import TypeVar
 
-from guest.mount.private import PrivateFolder, shelf
 from guest.mount.protocol import ROOT
 from space_kernels.workspace.calls import Message
 
@@ -15,9 +14,12 @@ Steps = Generator[Message, Message, T]
 
 
 class Node:
+    """One name of a file. Hard links to it have nodes of their own, and the same `inode`."""
+
     # Defaults are on the class because one node is made for every file that is looked up.
     lookups = 0
     opens = 0
+    inode = 0
     readable = True
     version = 0
     cached_version = 0  # of the pages that the kernel holds
@@ -25,70 +27,79 @@ class Node:
     gone = False  # No path leads to it any more.
     orphan = False  # Open but unlinked: it lives on in a spare file.
 
-    def __init__(self, number: int, kind: int, private: bool, path: bytes) -> None:
+    def __init__(self, device: int, number: int, kind: int, path: bytes) -> None:
+        self.device = device  # the /dev/fuse descriptor of its mount
         self.number = number
         self.kind = kind
-        self.private = private
-        self.path = path  # in the private folder or the host's
+        self.path = path  # in the guest, or an orphan's among the spare files
         self.parent: Node | None = None
         self.name = b""
         self.children: dict[bytes, Node] = {}
 
 
 class Nodes:
-    def __init__(self, private: PrivateFolder) -> None:
-        self.by_number = {ROOT: Node(ROOT, stat.S_IFDIR, False, b"")}
-        self._private = private
+    def __init__(self) -> None:
+        self.by_number: dict[int, Node] = {}  # of all mounts, but for their roots
+        self.open: set[Node] = set()
         self._numbers = itertools.count(ROOT + 1)
 
-    def locate(self, parent: Node, name: bytes) -> tuple[bool, bytes]:
-        """Returns whether an entry is private, and its path on that side."""
-        if not parent.private:
-            kept = shelf(parent.path) + b"/" + name
-            if self._private.exists(kept):
-                return True, kept
-        return parent.private, parent.path + b"/" + name
-
-    def remember(self, parent: Node, name: bytes, kind: int, private: bool, path: bytes) -> Node:
+    def remember(self, parent: Node, name: bytes, kind: int, inode: int) -> Node:
         node = parent.children.get(name)
-        if node is None or node.kind != kind or node.path != path:
-            if node is not None:
-                self.drop(parent, name)
-            node = Node(next(self._numbers), kind, private, path)
+        if node is not None and node.kind != kind:
+            self.drop(parent, name)
+        elif node is not None and node.opens and node.inode != inode:
+            self.detach(node)  # the host has put another file in its place
+        if (node := parent.children.get(name)) is None:
+            node = Node(parent.device, next(self._numbers), kind, parent.path + b"/" + name)
             node.parent, node.name = parent, name
             self.by_number[node.number] = parent.children[name] = node
+        node.inode = inode
         node.lookups += 1
         return node
 
     def forget(self, number: int, lookups: int) -> None:
-        node = self.by_number[number]
-        node.lookups -= lookups
-        if node.lookups <= 0 and number != ROOT:
-            del self.by_number[number]
-            if node.parent is not None:
-                del node.parent.children[node.name]
+        if node := self.by_number.get(number):
+            node.lookups -= lookups
+            if node.lookups <= 0:
+                del self.by_number[number]
+                self.detach(node)
 
-    def drop(self, parent: Node, name: bytes, spare: bytes | None = None) -> None:
-        """Notes that a name is gone. `spare` is a copy for those who have the file open."""
-        node = parent.children.pop(name, None)
-        if node is None:
+    def detach(self, node: Node) -> None:
+        """No lookup finds it again. Those who have it open still reach it by its path."""
+        if node.parent is not None:
+            del node.parent.children[node.name]
+            node.parent = None
+
+    def drop(self, parent: Node, name: bytes) -> None:
+        """Notes that a name is gone."""
+        if (node := parent.children.get(name)) is None:
             return
-        node.parent = None
-        if spare is not None:
-            node.private, node.path, node.orphan = True, spare, True
-            return
+        self.detach(node)
         pending = [node]
         while pending:
             node = pending.pop()
             node.gone = True
             pending += node.children.values()
 
-    def move(self, parent: Node, name: bytes, new_parent: Node, new_name: bytes) -> None:
-        node = parent.children.pop(name)
+    def open_at(self, path: bytes) -> list[Node]:
+        return [node for node in self.open if node.path == path and not (node.orphan or node.gone)]
+
+    def move(self, node: Node, new_parent: Node, new_name: bytes) -> None:
+        old, new = node.path + b"/", new_parent.path + b"/" + new_name
+        pending = [
+            each
+            for each in self.open
+            if each.parent is None and not each.orphan and (each.path + b"/").startswith(old)
+        ]
+        self.detach(node)
         node.parent, node.name = new_parent, new_name
         new_parent.children[new_name] = node
-        pending = [(new_parent, node)]
+        pending.append(node)
         while pending:
-            parent, node = pending.pop()
-            node.private, node.path = self.locate(parent, node.name)
-            pending += [(node, child) for child in node.children.values()]
+            node = pending.pop()
+            node.path = new + node.path[len(old) - 1 :]
+            pending += node.children.values()
+
+
+def new_root(device: int) -> Node:
+    return Node(device, ROOT, stat.S_IFDIR, b"")

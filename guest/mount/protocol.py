@@ -25,15 +25,21 @@ WRITE = 16
 STATFS = 17
 RELEASE = 18
 FSYNC = 20
+FLUSH = 25
 INIT = 26
 OPENDIR = 27
 READDIR = 28
 RELEASEDIR = 29
 FSYNCDIR = 30
+GETLK = 31
+SETLK = 32
+SETLKW = 33
 ACCESS = 34
 CREATE = 35
+INTERRUPT = 36
 IOCTL = 39
 BATCH_FORGET = 42
+NOTIFY_INVAL_INODE = 2
 
 IN_HEADER = struct.Struct("<4xIQQ16x")  # opcode, unique, node
 OUT_HEADER = struct.Struct("<IiQ")  # length, negated errno, unique
@@ -49,6 +55,10 @@ WRITE_IN = struct.Struct("<8xQ4xI8xI4x")  # offset, write flags, open flags
 WRITE_OUT = struct.Struct("<I4x")
 # valid, size, atime, mtime, their nanoseconds, mode
 SETATTR_IN = struct.Struct("<I12xQ8xqq8xII4xI")
+LOCK_IN = struct.Struct("<QQQQI4xI")  # handle, owner, first byte, last byte, type, flags
+FILE_LOCK = struct.Struct("<QQI4x")  # first byte, last byte, type
+FLUSH_IN = struct.Struct("<16xQ")  # owner
+INVALIDATE_OUT = struct.Struct("<Q16x")  # node
 
 FATTR_MODE = 1 << 0
 FATTR_SIZE = 1 << 3
@@ -59,15 +69,17 @@ FATTR_MTIME_NOW = 1 << 8
 FOPEN_DIRECT_IO = 1 << 0
 FOPEN_KEEP_CACHE = 1 << 1
 WRITE_CACHE = 1 << 0
+LOCK_FLOCK = 1 << 0
 
 
-# Left out on purpose: the lock flags, so that the guest's kernel does the locking; the writeback
-# cache, which would ignore the host's sizes and times; and READDIRPLUS, which only pays where
-# files' names are cached.
+# Left out on purpose: the writeback cache, which would ignore the host's sizes and times; and
+# READDIRPLUS, which only pays where files' names are cached.
 class _Feature(enum.IntFlag):
     ASYNC_READ = 1 << 0
+    POSIX_LOCKS = 1 << 1
     ATOMIC_O_TRUNC = 1 << 3
     BIG_WRITES = 1 << 5
+    FLOCK_LOCKS = 1 << 10
     AUTO_INVAL_DATA = 1 << 12
     ASYNC_DIO = 1 << 15
     PARALLEL_DIROPS = 1 << 18

@@ -18,6 +18,7 @@ from space_kernels.errors import SpaceKernelsError
 
 _GREETING_SECONDS = 10
 _START_SECONDS = 120
+_RELEASE = 2  # so that a client never joins a file server from before an upgrade
 _held: dict[str, socket.socket] = {}
 _lock = threading.Lock()
 
@@ -44,7 +45,7 @@ class Holder:
         place = os.environ.get("JUPYTERHUB_SERVER_NAME", "")
         rights = os.geteuid(), os.getegid(), sorted(os.getgroups())
         view = os.readlink("/proc/self/ns/mnt"), os.environ.get("HOME"), sys.executable
-        facts = ascii((place, rights, view, sorted(variables.items())))
+        facts = ascii((_RELEASE, place, rights, view, sorted(variables.items())))
         self._digest = hashlib.sha256(facts.encode()).hexdigest()[:32]
         # A place has the same files at each login. A digest has the same rights too.
         self.name = f"{place}/{self._digest}"

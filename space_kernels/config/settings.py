@@ -7,6 +7,7 @@ from pathlib import Path
 
 from space_kernels.base import values
 from space_kernels.base.units import GIB, MIB
+from space_kernels.config.mounts import Mount, read_mounts
 from space_kernels.config.system import ACCESS_KEYS, Access, System, read_system, rules
 from space_kernels.egress.rules import PACKAGE_INDEX
 from space_kernels.egress.secrets import Secret, read_secrets
@@ -38,6 +39,7 @@ class Profile:
     allow: tuple[str, ...] = ()
     deny: tuple[str, ...] = ()
     package_index: bool = False
+    mounts: tuple[Mount, ...] = ()
 
     @property
     def reads_index(self) -> bool:
@@ -95,6 +97,7 @@ _PROFILE_KEYS: dict[str, values.Reader] = {
     "workspace": values.choice("rw", "ro", "none"),
     "workspace_root": values.choice("notebook", "project"),
     "workspace_show": values.list_of(values.matching(r"\.(?!\.$)[^/*]+", 'a name such as ".git"')),
+    "mounts": read_mounts,
 }
 _profile_name = values.matching(
     r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}", "letters, digits, dots, hyphens and underscores"

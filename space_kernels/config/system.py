@@ -6,6 +6,7 @@ from pathlib import Path
 
 from space_kernels.base import values
 from space_kernels.base.units import MIB
+from space_kernels.config.mounts import Mount, read_mounts
 from space_kernels.egress.rules import read_rule
 from space_kernels.errors import SpaceKernelsError
 
@@ -21,6 +22,7 @@ class Access:
     users: tuple[str, ...] | None = None
     groups: tuple[str, ...] | None = None
     may_allow: tuple[str, ...] | None = None
+    may_share: tuple[Mount, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ ACCESS_KEYS: dict[str, values.Reader] = {
     "users": values.list_of(values.text),
     "groups": values.list_of(values.text),
     "may_allow": rules,
+    "may_share": read_mounts,
 }
 _QUOTA_KEYS = {
     "kernels": values.whole_number(0, 10_000),

@@ -31,6 +31,11 @@ def policy_of(profile: Profile) -> Policy:
     return Policy(allow, deny)
 
 
+def credentials_of(profile: Profile, storage: UserStorage) -> Credentials:
+    secrets = storage.config().secrets.get(profile.name, ())
+    return Credentials(secrets, storage.secrets() if secrets else None)
+
+
 class Networks:
     def __init__(self, paths: Paths) -> None:
         self.authority = Authority(paths.data / "authority")
@@ -94,14 +99,12 @@ class Networks:
         authority: Authority | None = None,
     ) -> Gateway:
         """Secrets and [network] come from today's config, and the rules from the kernel."""
-        config = storage.config()
-        secrets = config.secrets.get(profile.name, ())
         return Gateway(
             namespace,
             policy=policy_of(profile),
-            settings=config.network,
+            settings=storage.config().network,
             authority=authority or self.authority,
-            secrets=Credentials(secrets, storage.secrets() if secrets else None),
+            secrets=credentials_of(profile, storage),
             on_blocked=on_blocked,
             index=await self._package_index(profile),
             state=names,

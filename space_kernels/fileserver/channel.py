@@ -9,6 +9,7 @@ from space_kernels.errors import SpaceKernelsError
 from space_kernels.protocol import fileserver
 from space_kernels.protocol.fileserver import Answer, Cwd, Locate, Request, Serve, encode, framed
 from space_kernels.workspace.host.shares import locate
+from space_kernels.workspace.host.view import open_server
 
 
 def _messages(channel: socket.socket) -> Iterator[list[bytes]]:
@@ -35,13 +36,15 @@ def answer(channel: socket.socket) -> None:
 
 def _obey(request: Request, channel: socket.socket, calls: Iterator[list[bytes]]) -> None:
     match request:
-        case Locate(cwd, private, environments, project):
-            location = locate(cwd, private, environments, project=project)
-            channel.sendall(framed(encode(Answer(location))))
+        case Locate():
+            channel.sendall(framed(encode(Answer(locate(request)))))
         case Cwd(share, wanted):
             channel.sendall(framed(encode(Answer(share.cwd(wanted)))))
-        case Serve(share):
-            with contextlib.closing(share.open()) as server:
-                channel.sendall(framed(encode(Answer(True))))
+        case Serve(share, others, agent):
+            with contextlib.closing(open_server((share, *others), agent)) as server:
+                channel.sendall(framed(encode(Answer(agent if agent > 1 else True))))
                 for call in calls:
-                    channel.sendall(framed(server.handle(call)))
+                    reply, notices = server.handle(call)
+                    if agent > 1:
+                        reply += encode(notices) if notices else [b""]
+                    channel.sendall(framed(reply))

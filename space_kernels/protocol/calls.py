@@ -96,6 +96,13 @@ class EgressDecision(Struct):
     allowed_now: bool
 
 
+class Folder(Struct):
+    path: str
+    write: bool
+    shared: bool  # or else a notice has named it
+    refusal: str | None = None  # why it cannot be shared
+
+
 class Exit(Struct):
     """A line of an attachment."""
 
@@ -211,6 +218,17 @@ class Moved(Call[None]):
     old: str
     new: str
     porter: str = ""  # another of the user's servers can have other files at the same path
+
+
+class Share(KernelCall[str]):
+    """Gives the folder's path in the kernel."""
+
+    folder: Annotated[str, Meta(pattern=r"\A[^\x00]{1,4096}\Z")]
+    launch: Launch  # says where the caller is, and what it keeps private
+    write: bool = False
+
+
+class Folders(KernelCall[list[Folder]]): ...
 
 
 class Pause(KernelCall[None]): ...

@@ -3,7 +3,8 @@
 The file server makes the API call `porter`, reads its result, and sends one byte. From then on only
 the daemon speaks on that connection: each byte from it carries one end of a new socket pair, a
 channel. A channel opens with a request and its answer, in JSON. After `Serve`, workspace calls and
-their replies follow. Messages are laid out as on the link.
+their replies follow. For version 2 of the agent, each reply has one more part: its notices, in
+JSON, or nothing. Messages are laid out as on the link.
 """
 
 import json
@@ -13,18 +14,16 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from space_kernels.link.streams import LARGEST_MESSAGE, Receiver, Sender, Stream
-from space_kernels.workspace.host.shares import Share
+from space_kernels.workspace.host.notices import Notice
+from space_kernels.workspace.host.shares import Share, Wanted
 
 VERSION = 1
 LARGEST = LARGEST_MESSAGE[Stream.FILES]
 T = TypeVar("T")
 
 
-class Locate(msgspec.Struct, tag=True):
-    cwd: str
-    private: list[str]
-    environments: list[str]
-    project: bool
+class Locate(Wanted, tag=True, frozen=True):
+    pass
 
 
 class Cwd(msgspec.Struct, tag=True):
@@ -33,7 +32,11 @@ class Cwd(msgspec.Struct, tag=True):
 
 
 class Serve(msgspec.Struct, tag=True):
+    """Answered with `agent`. A file server that knows only version 1 says True."""
+
     share: Share
+    others: tuple[Share, ...] = ()
+    agent: int = 1
 
 
 Request = Locate | Cwd | Serve
@@ -59,7 +62,7 @@ def new_inbox() -> Receiver:
 
 
 # Through `json`, which unlike msgspec carries file names that are not UTF-8.
-def encode(value: Request | Answer[Any]) -> list[bytes]:
+def encode(value: Request | Answer[Any] | list[Notice]) -> list[bytes]:
     return [json.dumps(msgspec.to_builtins(value)).encode()]
 
 

@@ -108,6 +108,10 @@ class Relay:
     def has_work(self) -> bool:
         return self.has_held or self.has_sent or self._output_trails
 
+    @property
+    def runs_cell(self) -> bool:
+        return bool(self._unfinished.requests)
+
     def owes(self, request_id: str) -> bool:
         """Whether a client waits for that cell's output."""
         return request_id in self._unfinished.requests

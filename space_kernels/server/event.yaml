@@ -11,8 +11,8 @@ properties:
   action:
     type: string
     description: >
-      started, paused, suspended, resumed, checkpointed, rolled_back, blocked, exited or stopped.
-      Later releases may add others.
+      started, paused, suspended, resumed, checkpointed, rolled_back, blocked, folder_wanted,
+      shared, exited or stopped. Later releases may add others.
   state:
     type: string
     description: running, paused, suspended or exited. After `stopped` it means nothing.

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from space_kernels.workspace.calls import failure, split
-from space_kernels.workspace.rules import Rules, safe_mode
+from space_kernels.workspace.rules import Rules
 
 _PIN = os.O_PATH | os.O_NOFOLLOW
 
@@ -15,6 +15,7 @@ _PIN = os.O_PATH | os.O_NOFOLLOW
 class Entry(NamedTuple):
     """An inode, pinned so that no rename can swap it between a check and its use."""
 
+    path: bytes
     parent: int
     name: bytes
     fd: int
@@ -29,7 +30,7 @@ class Beneath:
     """Every descriptor that it returns stays open until `release`."""
 
     def __init__(self, root: Path, rules: Rules) -> None:
-        self._root = os.open(root, os.O_PATH | os.O_DIRECTORY)
+        self.root = os.open(root, os.O_PATH | os.O_DIRECTORY)
         self._rules = rules
         self._held: list[int] = []
 
@@ -42,7 +43,7 @@ class Beneath:
                 self.release()
 
     def close(self) -> None:
-        os.close(self._root)
+        os.close(self.root)
 
     def hold(self, fd: int) -> int:
         self._held.append(fd)
@@ -52,14 +53,14 @@ class Beneath:
         *directories, name = split(path) or [b"."]
         if not self._rules.reaches(path.rpartition(b"/")[0]):
             raise failure(errno.ENOENT)
-        fd = self._root
+        fd = self.root
         for directory in directories:
             try:
                 child = os.open(directory, _PIN | os.O_DIRECTORY, dir_fd=fd)
             except NotADirectoryError:
                 # The guest took this for a directory. ESTALE makes its kernel look again.
                 raise failure(errno.ESTALE) from None
-            if fd != self._root:
+            if fd != self.root:
                 os.close(self._held.pop())
             fd = self.hold(child)
         return fd, name
@@ -72,7 +73,7 @@ class Beneath:
         status = os.fstat(fd)
         if not self._rules.shows_type(status.st_mode):
             raise failure(errno.ENOENT)
-        return Entry(parent, name, fd, status)
+        return Entry(path, parent, name, fd, status)
 
     def open(self, entry: Entry, flags: int) -> int:
         """Opens a plain file, or a directory with O_DIRECTORY, and never anything else."""
@@ -81,24 +82,3 @@ class Beneath:
             raise failure(errno.ESTALE)
         # O_NONBLOCK: fail rather than wait for the holder of a lease.
         return self.hold(os.open(entry.alias, flags | os.O_NONBLOCK))
-
-    def reopen(self, entry: Entry, flags: int) -> int:
-        """Opens a file that the guest has open, which a mode such as 0444 must not take away."""
-        try:
-            return self.open(entry, flags)
-        except PermissionError:
-            if not self._rules.writable or entry.status.st_uid != os.geteuid():
-                raise
-            self.check_unshared(entry)
-        mode = safe_mode(entry.status.st_mode)
-        os.chmod(entry.alias, mode | 0o600)
-        try:
-            return self.open(entry, flags)
-        finally:
-            os.chmod(entry.alias, mode)
-
-    def check_unshared(self, entry: Entry) -> None:
-        """Refuses to change a file with a second name, which may be outside the folder."""
-        status = entry.status
-        if self._rules.guarded and status.st_nlink > 1 and not stat.S_ISDIR(status.st_mode):
-            raise failure(errno.EPERM)

@@ -1,14 +1,17 @@
-"""The calls that the guest makes on a folder, and their replies.
+"""The calls that the guest makes on the host's folders, and their replies.
 
-A call is `[header, path, data]`. It names its file by path and needs no earlier call, so any
-server for the folder can answer it. The folder itself is `b""`, and a file in it is `b"/a/b"`.
+A call is `[header, path, data, generation]`. It names its file by the guest's absolute path, and
+only locks need an earlier call. `generation` is that of the server which granted the guest's
+locks, or empty if it has none. A reply is `[OK, *results]`, or one part that starts with an errno.
 
-A reply is `[OK, *results]`, or one part of one byte: an errno, or KEEP.
+Version 1 of the agent sends no generation. Its paths are relative: the workspace itself is `b""`,
+and a file in it is `b"/a/b"`. That is also how one `Folder` is addressed.
 """
 
 import errno
 import os
 import struct
+from collections.abc import Callable
 from typing import NamedTuple
 
 MAX_DATA = 1 << 20
@@ -21,19 +24,30 @@ MAX_INLINE = 32 << 10
 LOOKUP = 1  # -> entry, and the content of a small file
 STAT = 2  # -> entry
 ACCESS = 3  # mode: as for access(2)
-OPEN = 4  # mode: R_OK and W_OK; only checks, and truncates on RESIZE
+OPEN = 4  # mode: R_OK and W_OK; only checks, and truncates on RESIZE -> entry
 READ = 5  # offset, size -> data
-WRITE = 6  # offset, data
+WRITE = 6  # offset, data -> entry, with DESCRIBE
 CHANGE = 7  # flags choose among mode, size, and data: TIMES -> entry
 SYNC = 8
 READLINK = 9  # -> target
-LIST = 10  # offset: cursor; size: bytes so far; data: names to omit -> records, CURSOR or b""
+# offset, mode: the last CURSOR; size: bytes so far; data: names to omit -> records, CURSOR or b""
+LIST = 10
 MAKE = 11  # mode, with the file type; data: a link's target -> entry
-PROBE = 12  # mode; fails as MAKE would if the folder will not hold such an entry
+PROBE = 12  # version 1 only. mode; fails as MAKE would if the folder will not hold such an entry
 UNLINK = 13
 RMDIR = 14
 RENAME = 15  # data: the new path
 STATFS = 16  # -> `struct fuse_kstatfs`
+LINK = 17  # data: the new path -> entry
+OTHER_NAME = 18  # -> the path of another hard link to the file, or b""
+# For locks, data names the holder, mode is as l_type, and offset and size are the range.
+LOCK = 19  # -> entry, generation, and whether others can have changed the file
+TEST_LOCK = 20  # -> RANGE of a lock that is in the way
+RELEASE = 21  # all of the holder's locks
+PING = 22
+LOST = 23  # The guest has lost its lock on this file. It fails with EIO, and tells the user.
+# For STAT, READ and WRITE on an open file, mode holds these bits of its inode number.
+INODE_BITS = 2**32 - 1
 
 AGAIN = 1  # The call may have taken effect already, in an earlier epoch of the link.
 EXCLUSIVE = 2
@@ -43,11 +57,16 @@ SET_MODE = 16
 SET_ATIME = 32
 SET_MTIME = 64
 NOW = 128  # With SET_MTIME: by the folder's clock, which also stamps writes.
+DESCRIBE = 8  # for WRITE
+FLOCK = 2  # for LOCK: as flock(2), not fcntl(2)
+RETAKE = 4  # for LOCK: an earlier server had granted it
 
 OK = b""
-# In place of an errno: "I do not hold such entries; keep it on your own disk."
+# In place of an errno: "I did not grant your locks, so I did nothing." The call's flags follow.
+OTHER_GENERATION = 254
+# For version 1, in place of an errno: "I do not hold such entries; keep it on your own disk."
 KEEP = 255
-# With 32 hex digits after it, the one dot name that a guest may create on the host. An entry
+# With 32 hex digits after it, the one dot name that version 1 may create on the host. An entry
 # waits under it while it changes sides, so that the rename is atomic for those who watch.
 STAGING = b".space-kernels-"
 
@@ -58,7 +77,8 @@ ATTR = struct.Struct("<QQQqqqIIIII12xI4x")
 FACTS = struct.Struct("<I?q")  # file type, readable, version (0: too fresh to trust)
 DIRENT = struct.Struct("<QQII")  # inode, offset of the next record, name length, type
 TIMES = struct.Struct("<qIqI")  # atime and mtime, as seconds and nanoseconds
-CURSOR = struct.Struct("<q")
+CURSOR = struct.Struct("<q")  # One more byte may follow, to be sent back as the mode.
+RANGE = struct.Struct("<qqI")  # offset, size (0: to the end), l_type
 
 Message = list[bytes]
 
@@ -75,6 +95,25 @@ class Call(NamedTuple):
 
 def failure(code: int) -> OSError:
     return OSError(code, os.strerror(code))
+
+
+class Refusal(OSError):
+    """A failure that a local kernel would not have met, so its user is told the reason."""
+
+    def __init__(self, code: int, reason: str) -> None:
+        super().__init__(code, os.strerror(code))
+        self.reason = reason
+
+
+def reply_to(call: Message, perform: Callable[[Call], Message]) -> Message:
+    """A bad call gets an errno."""
+    try:
+        return [OK, *perform(unpack(call))]
+    except OSError as error:
+        code = error.errno or errno.EIO
+        return [bytes([code if code <= KEEP else errno.EIO])]
+    except (OverflowError, ValueError, struct.error):
+        return [bytes([errno.EINVAL])]
 
 
 def pack(

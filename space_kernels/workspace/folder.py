@@ -1,18 +1,18 @@
-"""Carries out calls on a folder. The host's folder and the guest's private one both use it."""
+"""Carries out calls on a folder: one of the host's, or the guest's own for unlinked files."""
 
 import contextlib
 import errno
 import os
 import stat
-import struct
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from space_kernels.workspace import calls, records
 from space_kernels.workspace.beneath import Beneath, Entry
-from space_kernels.workspace.calls import Call, Message, failure
-from space_kernels.workspace.rules import Rules, is_staged, safe_mode
+from space_kernels.workspace.calls import Call, Message, Refusal, failure
+from space_kernels.workspace.hard_links import HardLinks
+from space_kernels.workspace.rules import Rules, safe_mode
 from space_kernels.workspace.survey import check_tree
 
 
@@ -20,6 +20,7 @@ class Folder:
     def __init__(self, root: Path, rules: Rules) -> None:
         self._rules = rules
         self._beneath = Beneath(root, rules)
+        self._hard_links = HardLinks(self._beneath.root, rules)
         self._operations: dict[int, Callable[[Call], Message]] = {
             calls.LOOKUP: self._lookup,
             calls.STAT: self._stat,
@@ -37,23 +38,35 @@ class Folder:
             calls.RMDIR: self._remove,
             calls.RENAME: self._rename,
             calls.STATFS: self._statfs,
+            calls.LINK: self._link,
+            calls.OTHER_NAME: self._other_name,
         }
 
     def handle(self, call: Message) -> Message:
-        """Answers one call. A bad one gets an errno."""
+        return calls.reply_to(call, self.perform)
+
+    def perform(self, call: Call) -> Message:
+        """Gives the results, or raises."""
+        if call.operation not in self._operations:
+            raise failure(errno.ENOSYS)
         try:
-            request = calls.unpack(call)
-            if request.operation not in self._operations:
-                raise failure(errno.ENOSYS)
-            try:
-                return [calls.OK, *self._operations[request.operation](request)]
-            finally:
-                self._beneath.release()
-        except OSError as error:
-            code = error.errno or errno.EIO
-            return [bytes([code if code <= calls.KEEP else errno.EIO])]
-        except (OverflowError, ValueError, struct.error):
-            return [bytes([errno.EINVAL])]
+            return self._operations[call.operation](call)
+        finally:
+            self._beneath.release()
+
+    def open_to_lock(self, path: bytes) -> int:
+        """The caller closes it. A write lock needs a descriptor that could write."""
+        try:
+            entry = self._beneath.entry(path)
+            if self._rules.writable:
+                with contextlib.suppress(OSError):
+                    return os.dup(self._beneath.open(entry, os.O_RDWR))
+            return os.dup(self._reopen(entry, os.O_RDONLY))
+        finally:
+            self._beneath.release()
+
+    def describe(self, fd: int) -> Message:
+        return self._describe(Entry(b"", -1, b"", fd, os.fstat(fd)))
 
     def close(self) -> None:
         self._beneath.close()
@@ -70,7 +83,11 @@ class Folder:
         return reply
 
     def _stat(self, call: Call) -> Message:
-        return self._describe(self._beneath.entry(call.path))
+        return self._describe(self._opened(call))
+
+    def _opened(self, call: Call) -> Entry:
+        """The file that is now at the path of one that the guest may have open."""
+        return self._beneath.entry(call.path)
 
     def _access(self, call: Call) -> Message:
         entry = self._beneath.entry(call.path)
@@ -90,19 +107,19 @@ class Folder:
                 os.ftruncate(fd, 0)
         else:
             self._beneath.open(entry, os.O_RDONLY)
-        return []
+        return self.describe(entry.fd)
 
     def _read(self, call: Call) -> Message:
         if call.size > calls.MAX_DATA:
             raise failure(errno.EINVAL)
-        fd = self._beneath.reopen(self._beneath.entry(call.path), os.O_RDONLY)
+        fd = self._reopen(self._opened(call), os.O_RDONLY)
         return [os.pread(fd, call.size, call.offset)]
 
     def _write(self, call: Call) -> Message:
-        entry = self._beneath.entry(call.path)
+        entry = self._opened(call)
         append = os.O_APPEND if call.flags & calls.APPEND else 0
         if append and call.flags & calls.AGAIN:
-            fd = self._beneath.reopen(entry, os.O_RDONLY)
+            fd = self._reopen(entry, os.O_RDONLY)
             if os.pread(fd, len(call.data), call.offset) == call.data:
                 return []
         fd = self._open_to_write(entry, append)
@@ -110,7 +127,7 @@ class Folder:
         while done < len(data):
             # Under O_APPEND, Linux ignores the offset.
             done += os.pwrite(fd, data[done:], call.offset + done)
-        return []
+        return self.describe(fd) if call.flags & calls.DESCRIBE else []
 
     def _change(self, call: Call) -> Message:
         entry = self._beneath.entry(call.path)
@@ -126,14 +143,14 @@ class Folder:
             os.utime(entry.alias)
         elif call.flags & (calls.SET_ATIME | calls.SET_MTIME):
             os.utime(entry.alias, ns=_times(call, os.fstat(entry.fd)))
-        return self._describe(entry._replace(status=os.fstat(entry.fd)))
+        return self.describe(entry.fd)
 
     def _sync(self, call: Call) -> Message:
         entry = self._beneath.entry(call.path)
         if stat.S_ISDIR(entry.status.st_mode):
             os.fsync(self._beneath.open(entry, os.O_DIRECTORY))
         else:
-            os.fsync(self._beneath.reopen(entry, os.O_RDONLY))
+            os.fsync(self._reopen(entry, os.O_RDONLY))
         return []
 
     def _readlink(self, call: Call) -> Message:
@@ -143,16 +160,15 @@ class Folder:
         fd = self._beneath.open(self._beneath.entry(call.path), os.O_DIRECTORY)
         rules, omitted = self._rules, set(bytes(call.data).split(b"/"))
 
-        def wanted(name: bytes, mode: int) -> bool:
-            if name in omitted:
-                return False
-            return name in (b".", b"..") or (
+        def shown(name: bytes, mode: int) -> tuple[bytes, int] | None:
+            is_shown = name in (b".", b"..") or (
                 rules.lists(call.path + b"/" + name)
                 # Some file systems leave the type out of their listings.
-                and rules.shows_type(mode or _mode(fd, name))
+                and rules.shows_type(mode or mode_at(fd, name))
             )
+            return (name, mode) if is_shown and name not in omitted else None
 
-        return records.listing(fd, call.offset, call.size, rules.inode_mark, wanted)
+        return records.listing(fd, call.offset, call.size, rules.inode_mark, shown)
 
     def _make(self, call: Call) -> Message:
         parent, name = self._place(call.path, call.mode)
@@ -168,13 +184,32 @@ class Folder:
             else:
                 os.mknod(name, kind | mode, dir_fd=parent)
         except FileExistsError:
-            if stat.S_IFMT(_mode(parent, name)) != kind:
+            if stat.S_IFMT(mode_at(parent, name)) != kind:
                 raise
             if not call.flags & calls.AGAIN:
                 if call.flags & calls.EXCLUSIVE or kind != stat.S_IFREG:
                     raise
                 self._open(call._replace(mode=os.W_OK))
-        return self._stat(call)
+        return self._describe(self._beneath.entry(call.path))
+
+    def _link(self, call: Call) -> Message:
+        entry, new_path = self._beneath.entry(call.path), bytes(call.data)
+        if not stat.S_ISREG(entry.status.st_mode):
+            raise Refusal(errno.EPERM, "host_link")
+        parent, name = self._place(new_path, entry.status.st_mode)
+        try:
+            os.link(entry.alias, name, dst_dir_fd=parent)  # by its alias, which nothing can swap
+        except FileExistsError:
+            is_done = os.path.samestat(os.lstat(name, dir_fd=parent), entry.status)
+            if not (is_done and call.flags & calls.AGAIN):
+                raise
+        self._hard_links.add(entry, new_path)
+        return self.describe(entry.fd)
+
+    def _other_name(self, call: Call) -> Message:
+        entry = self._beneath.entry(call.path)
+        names = self._hard_links.names_of(entry) if entry.status.st_nlink > 1 else []
+        return [next((name for name in names if name != call.path), b"")]
 
     def _probe(self, call: Call) -> Message:
         self._place(call.path, call.mode)
@@ -191,25 +226,25 @@ class Folder:
         remove(entry.name, dir_fd=entry.parent)
         return []
 
-    def _rename(self, call: Call) -> Message:
-        new_path = bytes(call.data)
+    def _rename(self, call: Call, into: "Folder | None" = None) -> Message:
+        new_path, into = bytes(call.data), into or self
         try:
             entry = self._movable(call.path)
         except FileNotFoundError:
             if not call.flags & calls.AGAIN:
                 raise
-            self._beneath.entry(new_path)
+            into._beneath.entry(new_path)
             return []
         mode = entry.status.st_mode
         if self._rules.guarded and stat.S_ISLNK(mode):
-            raise failure(errno.EPERM)
-        parent, name = self._place(new_path, mode)
-        self._rules.check_movable(new_path)
-        replaced = _mode(parent, name)
-        if replaced and not self._rules.shows_type(replaced):
+            raise Refusal(errno.EPERM, "host_link")
+        parent, name = into._place(new_path, mode)
+        into._rules.check_movable(new_path)
+        replaced = mode_at(parent, name)
+        if replaced and not into._rules.shows_type(replaced):
             raise failure(errno.EACCES)
         if self._rules.guarded and stat.S_ISDIR(mode):
-            leaving = is_staged(new_path)
+            leaving = into._rules.is_aside(new_path) and not self._rules.is_aside(call.path)
             check_tree(entry.parent, entry.name, call.path, self._rules, leaving=leaving)
         os.rename(entry.name, name, src_dir_fd=entry.parent, dst_dir_fd=parent)
         return []
@@ -227,15 +262,30 @@ class Folder:
 
     def _check_writable(self) -> None:
         if not self._rules.writable:
-            raise failure(errno.EROFS)
+            raise Refusal(errno.EROFS, "read_only")
 
     def _check_changeable(self, entry: Entry) -> None:
         self._check_writable()
-        self._beneath.check_unshared(entry)
+        self._hard_links.check_all_inside(entry)
+
+    def _reopen(self, entry: Entry, flags: int) -> int:
+        """Opens a file that the guest has open, which a mode such as 0444 must not take away."""
+        try:
+            return self._beneath.open(entry, flags)
+        except PermissionError:
+            if not self._rules.writable or entry.status.st_uid != os.geteuid():
+                raise
+            self._hard_links.check_all_inside(entry)
+        mode = safe_mode(entry.status.st_mode)
+        os.chmod(entry.alias, mode | 0o600)
+        try:
+            return self._beneath.open(entry, flags)
+        finally:
+            os.chmod(entry.alias, mode)
 
     def _open_to_write(self, entry: Entry, flags: int = 0) -> int:
         self._check_changeable(entry)
-        fd = self._beneath.reopen(entry, os.O_WRONLY | flags)
+        fd = self._reopen(entry, os.O_WRONLY | flags)
         _disarm(entry)
         return fd
 
@@ -256,7 +306,7 @@ class Folder:
         return entry
 
 
-def _mode(parent: int, name: bytes) -> int:
+def mode_at(parent: int, name: bytes) -> int:
     try:
         return os.lstat(name, dir_fd=parent).st_mode
     except FileNotFoundError:

@@ -4,6 +4,7 @@ import ctypes
 import os
 import stat
 import struct
+import zlib
 from collections.abc import Callable, Iterator
 
 from space_kernels.workspace.calls import ATTR, CURSOR, DIRENT, FACTS, Message, failure
@@ -35,6 +36,9 @@ def entry(status: os.stat_result, *, readable: bool, inode_mark: int, now_ns: in
     return [attr, FACTS.pack(stat.S_IFMT(status.st_mode), readable, version)]
 
 
+NO_SPACE = _STATFS.pack(*[0] * 5, 4096, 255, 4096)
+
+
 def space(usage: os.statvfs_result) -> bytes:
     return _STATFS.pack(
         *(usage.f_blocks, usage.f_bfree, usage.f_bavail, usage.f_files, usage.f_ffree),
@@ -42,13 +46,35 @@ def space(usage: os.statvfs_result) -> bytes:
     )
 
 
+def record(position: int, inode: int, name: bytes, mode: int) -> bytes:
+    """Its offset is the byte position of the next, so the guest answers READDIR with a slice."""
+    padded = name + bytes(-len(name) % 8)
+    return DIRENT.pack(inode, position + DIRENT.size + len(padded), len(name), mode >> 12) + padded
+
+
+def retyped(described: Message, mode: int, size: int) -> Message:
+    """An entry for something that a plain file stands in for."""
+    fields = list(ATTR.unpack(described[0]))
+    fields[1], fields[9] = size, mode
+    return [ATTR.pack(*fields), FACTS.pack(stat.S_IFMT(mode), True, 0)]
+
+
+def empty_directory(path: bytes) -> Message:
+    """An entry for a directory that is on no disk."""
+    attr = ATTR.pack(1 << 61 | zlib.crc32(path), *[0] * 8, stat.S_IFDIR | 0o555, 2, _BLOCK_SIZE)
+    return [attr, FACTS.pack(stat.S_IFDIR, True, 0)]
+
+
 def listing(
-    fd: int, cursor: int, position: int, inode_mark: int, wanted: Callable[[bytes, int], bool]
+    fd: int,
+    cursor: int,
+    position: int,
+    inode_mark: int,
+    shown: Callable[[bytes, int], tuple[bytes, int] | None],
 ) -> Message:
     """Returns one page of a directory, and the next page's cursor unless this is the last.
 
-    Each record's offset is the byte position of the next in the whole listing, so the guest
-    answers READDIR with a slice.
+    `shown` gives the name and type under which an entry appears, if it does.
     """
     os.lseek(fd, cursor, os.SEEK_SET)
     records = bytearray()
@@ -60,10 +86,8 @@ def listing(
         scanned += len(batch)
         for inode, following, mode, name in _parse(batch):
             cursor = following
-            if wanted(name, mode):
-                padded = name + bytes(-len(name) % 8)
-                end = position + len(records) + DIRENT.size + len(padded)
-                records += DIRENT.pack(inode ^ inode_mark, end, len(name), mode >> 12) + padded
+            if appears := shown(name, mode):
+                records += record(position + len(records), inode ^ inode_mark, *appears)
     return [bytes(records), CURSOR.pack(cursor)]
 
 

@@ -11,7 +11,7 @@ import stat
 import unicodedata
 from collections.abc import Iterable
 
-from space_kernels.workspace.calls import KEEP, STAGING, failure
+from space_kernels.workspace.calls import KEEP, STAGING, Refusal, failure
 
 _STAGED = re.compile(re.escape(STAGING) + rb"[0-9a-f]{32}")
 
@@ -39,8 +39,14 @@ class Rules:
     def check_movable(self, path: bytes) -> None:
         """Raises unless what is at `path` may be moved, removed or replaced."""
 
+    def is_aside(self, path: bytes) -> bool:
+        """Whether what is at `path` is out of the sight of the host's own programs."""
+        return False
+
 
 class HostRules(Rules):
+    """Version 1 of the agent keeps on its own disk whatever these answer with KEEP."""
+
     guarded = True
     inode_mark = 0
 
@@ -50,7 +56,7 @@ class HostRules(Rules):
         self._concealed = tuple(map(_folded, conceal))
 
     def reaches(self, path: bytes) -> bool:
-        return not self._dotted(path) and not self._conceals(path)
+        return not self._dotted(path) and not self.conceals(path)
 
     def lists(self, path: bytes) -> bool:
         return self.reaches(path) and not _STAGED.fullmatch(path.rpartition(b"/")[2])
@@ -61,8 +67,8 @@ class HostRules(Rules):
     def check_new(self, path: bytes, mode: int) -> None:
         if self._dotted(path):
             raise failure(KEEP)
-        if self._conceals(path):
-            raise failure(errno.EACCES)
+        if self.conceals(path):
+            raise Refusal(errno.EACCES, "concealed")
         if not stat.S_ISDIR(mode):
             self.check_movable(path)
             if not stat.S_ISREG(mode):
@@ -71,25 +77,26 @@ class HostRules(Rules):
     def check_movable(self, path: bytes) -> None:
         folded = _folded(path)
         if any(concealed.startswith(folded) for concealed in self._concealed):
-            raise failure(errno.EBUSY)
+            raise Refusal(errno.EBUSY, "holds_hidden")
+
+    def is_aside(self, path: bytes) -> bool:
+        return any(map(_STAGED.fullmatch, path.split(b"/")))
+
+    def _passes(self, dot_name: bytes) -> bool:
+        return dot_name in self._show or bool(_STAGED.fullmatch(dot_name))
 
     def _dotted(self, path: bytes) -> bool:
         return b"/." in path and any(
-            name.startswith(b".") and name not in self._show and not _STAGED.fullmatch(name)
-            for name in path.split(b"/")
+            name.startswith(b".") and not self._passes(name) for name in path.split(b"/")
         )
 
-    def _conceals(self, path: bytes) -> bool:
+    def conceals(self, path: bytes) -> bool:
         return bool(self._concealed) and _folded(path).startswith(self._concealed)
 
 
 def _folded(path: bytes) -> str:
     # On some file systems, VENV is another name for venv.
     return unicodedata.normalize("NFKD", os.fsdecode(path)).casefold() + "/"
-
-
-def is_staged(path: bytes) -> bool:
-    return any(map(_STAGED.fullmatch, path.split(b"/")))
 
 
 def link_stays_within(target: bytes, depth: int) -> bool:

@@ -5,7 +5,7 @@ import itertools
 import os
 from collections.abc import Iterator
 
-from space_kernels.workspace.calls import failure
+from space_kernels.workspace.calls import Refusal
 from space_kernels.workspace.rules import Rules, link_stays_within
 
 MAX_ENTRIES = 2_000_000
@@ -28,17 +28,17 @@ def _check(
         with os.scandir(fd) as entries:
             for entry in entries:
                 if next(seen) > MAX_ENTRIES or depth > MAX_DEPTH:
-                    raise failure(errno.EPERM)
+                    raise Refusal(errno.EPERM, "too_large")
                 child = os.fsencode(entry.name)
                 below = path + b"/" + child
                 if rules and not (
-                    rules.lists(below)
+                    rules.reaches(below)
                     and rules.shows_type(entry.stat(follow_symlinks=False).st_mode)
                 ):
-                    raise failure(errno.EPERM)
+                    raise Refusal(errno.EPERM, "holds_hidden")
                 if entry.is_symlink():
                     if not link_stays_within(os.readlink(child, dir_fd=fd), depth):
-                        raise failure(errno.EPERM)
+                        raise Refusal(errno.EPERM, "host_link")
                 elif entry.is_dir(follow_symlinks=False):
                     _check(fd, child, below, rules, depth + 1, seen)
     finally:

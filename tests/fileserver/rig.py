@@ -2,15 +2,17 @@
 
 import asyncio
 import contextlib
+import os
 import socket
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from space_kernels.config.settings import Profile
+from space_kernels.config.settings import Config, Profile
 from space_kernels.daemon.link.connection import Connection
 from space_kernels.daemon.link.offsets import Offsets
+from space_kernels.daemon.users.folders import FolderPlanner
 from space_kernels.daemon.workspace.remote import RemoteWorkspaces
 from space_kernels.link.endpoint import GuestEndpoint, HostEndpoint
 from space_kernels.link.streams import Stream
@@ -26,7 +28,7 @@ class Guest:
     """Its calls reach the host's end of the link at once, with no socket between."""
 
     def __init__(self, folder):
-        self.files = None
+        self.files, self.root, self.notices = None, None, []
         self._end, self._changed = GuestEndpoint(), asyncio.Event()
         host = HostEndpoint()
         self.marks = Offsets(folder, host)
@@ -42,6 +44,8 @@ class Guest:
             host.receive(up)
 
     def send(self, call):
+        if self.root and len(call) == 3:  # as version 2 of the agent says it
+            call = [call[0], self.root + call[1], call[2], b""]
         self._end.send(Stream.FILES, call)
         self._exchange()
         self.files.pump()
@@ -101,11 +105,14 @@ class Rig(contextlib.ExitStack):
 
     async def plan(self, profile=PROFILE, cwd=None, name=NAME, private=()):
         launch = Launch(str(cwd or self.home), {}, [], [], name)
-        return await self.workspaces.plan(profile, launch, private)
+        planner = FolderPlanner(self.workspaces, private, shared=True)
+        return await planner.workspace(Config(), profile, launch)
 
-    async def guest(self, share, guest=None):
+    async def guest(self, share, guest=None, agent=2):
         guest = guest or Guest(self.folder)
         self.callback(guest.marks.close)
-        guest.files = await self.workspaces.serve(share, guest.connection)
+        guest.root = os.fsencode(share.root) if agent == 2 else None
+        tell = guest.notices.append
+        guest.files = await self.workspaces.serve([share], agent, guest.connection, tell)
         self.callback(guest.files.close)
         return guest

@@ -105,6 +105,28 @@ async def test_the_profile_and_the_hidden_paths_hold_as_on_ones_own_daemon(rig):
     assert (share.root, await rig.workspaces.cwd(share, str(odd))) == (str(rig.home), str(odd))
     assert await guest.call(STAT, b"/keys") == refusal(errno.ENOENT)
     assert await guest.call(MAKE, b"/new", mode=FILE) == refusal(errno.EROFS)
+    assert [(n.reason, n.path) for n in guest.notices] == [("read_only", f"{rig.home}/new")]
+
+
+@rigged
+async def test_a_kernel_from_an_earlier_release_is_served_as_it_was(rig):
+    await rig.start_server()
+    guest = await rig.guest(await rig.plan(), agent=1)
+
+    assert (await guest.call(MAKE, b"/new", mode=FILE))[0] == OK
+    assert await guest.call(MAKE, b"/.zarray", mode=FILE) == refusal(calls.KEEP)
+
+
+@rigged
+async def test_a_file_server_from_an_earlier_release_is_refused_by_name(rig):
+    impostor = rig.impostor()
+    located = {"root": str(rig.home), "conceal": []}
+    for work, result in ((rig.plan, located), (lambda: rig.guest(share_of(rig)), True)):
+        asking = asyncio.create_task(work())
+        with await next_channel(impostor) as channel:
+            channel.sendall(said({"result": result}))
+            with pytest.raises(SpaceKernelsError, match="older than the daemon's"):
+                await asking
 
 
 def test_a_profile_with_no_workspace_needs_no_file_server_and_shows_no_file(tmp_path):
@@ -143,7 +165,7 @@ async def test_a_call_whose_file_server_died_before_replying_takes_effect_once(r
     guest.send(calls.pack(WRITE, b"/log", b"line\n", flags=APPEND))
     with impostor, await next_channel(impostor) as channel:
         await asyncio.to_thread(channel.recv, 2**16)
-        channel.sendall(said({"result": True}))
+        channel.sendall(said({"result": 2}))
         assert b"line" in await asyncio.to_thread(channel.recv, 2**16)
         (rig.home / "log").write_text("line\n")
 
@@ -210,7 +232,7 @@ async def test_malformed_calls_get_an_errno(rig):
     await rig.start_server()
     guest = await rig.guest(await rig.plan())
 
-    for call in ([], [b""], [b"x", b"", b""], [bytes(2**21)] * 3):
+    for call in ([], [b""], [b"x", b"", b""], [bytes(2**20)] * 4):
         guest.send(call)
         assert await guest.reply() == refusal(errno.EINVAL)
 
@@ -225,7 +247,10 @@ async def test_malformed_calls_get_an_errno(rig):
         said({}),
         said({"result": {"root": 7, "conceal": []}}),
         said({"result": {"root": "/tmp", "conceal": ["x" * 2**18]}}),
-        *(said({"result": {"root": root, "conceal": []}}) for root in ("", "/", "/opt", "/tmp/..")),
+        *(
+            said({"result": {"root": root, "conceal": [], "real": "/tmp"}})
+            for root in ("", "/", "/opt", "/tmp/..")
+        ),
     ],
     ids=lambda answer: repr(bytes(answer[:48])),
 )
@@ -263,7 +288,7 @@ async def test_a_file_server_that_answers_without_reading_is_cut_off(rig):
     guest, impostor = await rig.guest(share_of(rig)), rig.impostor()
     guest.send(calls.pack(WRITE, b"/file", bytes(calls.MAX_DATA)))
     with await next_channel(impostor) as channel:
-        channel.sendall(said({"result": True}) + framed([OK]))
+        channel.sendall(said({"result": 2}) + framed([OK, b""]))
         await guest.reply()
 
         with contextlib.suppress(ConnectionError):

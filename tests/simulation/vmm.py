@@ -278,7 +278,7 @@ class _Templates:
     async def get(self, config, profile, progress):
         paths, shape = self._paths, base.Shape(profile.vcpus, profile.memory, False)
         places = paths.templates / "memory", paths.vms, self._networks
-        return VmTemplate(*places, self._vmm, shape, _KERNEL, profile, None, None)
+        return VmTemplate(*places, self._vmm, shape, _KERNEL, "", profile, None, None)
 
     def forget_choice(self):
         pass

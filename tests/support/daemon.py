@@ -73,7 +73,7 @@ class PlainTemplate:
     profile: Profile
     vmm = PlainVmm()
     warning = folder = None
-    network = False
+    network, image = False, ""
     kernel = GuestKernel(
         (sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"),
         "python",

@@ -32,15 +32,15 @@ class PlainMachine:
             preexec_fn=lambda: ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL),
         )
 
-    def _leave_the_host_alone(self, *arguments):
+    def _leave_the_host_alone(self, *arguments, **keywords):
         pass
 
     end_strays = watch_memory = set_clock = add_entropy = flush_disk = _leave_the_host_alone
     set_zone = _leave_the_host_alone
-    show_workspace = hide_workspace = resend = _leave_the_host_alone  # it is in the real folder
+    begin_epoch = wake = tend = show = _leave_the_host_alone  # it is in the real folder
 
-    def open_workspace(self, loop, send):
-        return self
+    def open_folders(self, loop, send):
+        return self, self
 
 
 if __name__ == "__main__":

@@ -261,7 +261,7 @@ def random_operations(seed, steps=400):
 
 _OPERATIONS = [
     *("write", "append", "read", "truncate", "chmod", "stat", "list", "unlink", "rmdir"),
-    *("symlink", "open", "close", "pread", "pwrite", "mkdir", "mkdir", *["rename"] * 4),
+    *("link", "symlink", "open", "close", "pread", "pwrite", "mkdir", "mkdir", *["rename"] * 4),
 ]
 
 
@@ -286,6 +286,8 @@ def _outcome(top, files, stack, operation, old, new, number, data):
                 return getattr(path, operation)()
             case "symlink":
                 return path.symlink_to("/nowhere/at/all")
+            case "link":
+                return os.link(path, Path(top, new), follow_symlinks=False)
             case "rename":
                 return os.rename(path, Path(top, new))
             case "open":

@@ -1,22 +1,20 @@
-"""Runs one check on a real FUSE mount. Start it in a private mount namespace.
+"""Runs one check on real FUSE mounts. Start it in a private mount namespace.
 
     stack.py FOLDER OPTIONS_AS_JSON MODULE FUNCTION [ARGUMENT_AS_JSON ...]
 
-The check runs in FOLDER/mount, which shows FOLDER/host. A child process stands in for the guest's
-agent, the link and the daemon, and adds a byte to FOLDER/calls for each call.
+The check runs in FOLDER/mount, which shows FOLDER/host as one kernel sees it. FOLDER/other is a
+second kernel's view.
 """
 
 import ctypes
 import importlib
 import json
 import os
-import select
 import sys
-from collections import deque
-from pathlib import Path
 
-from guest.mount.session import FuseSession, mount_options
-from space_kernels.workspace.host.server import WorkspaceServer
+import stand_in
+
+from guest.mount.session import mount_options
 
 
 def mount(kind, target, options):
@@ -25,51 +23,16 @@ def mount(kind, target, options):
         raise OSError(ctypes.get_errno(), f"Cannot mount {kind}")
 
 
-def drop_capabilities():
-    """The daemon is an ordinary user, whom file modes bind."""
-    header, none = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
-    if ctypes.CDLL(None, use_errno=True).capset(header, none):
-        raise OSError(ctypes.get_errno(), "Cannot drop capabilities")
-
-
-def serve(fd, stop, folder, *, writable=True, show=(), replay=False):
-    def new_server():
-        return WorkspaceServer(folder / "host", writable=writable, show=show, conceal=[])
-
-    link = deque()
-    session = FuseSession(fd, link.append, folder / "private")
-    server = new_server()
-    log = os.open(folder / "calls", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    # Requests go first, so that they pile up behind unanswered calls as on a slow link.
-    while stop not in (ready := select.select([fd, stop], [], [], 0 if link else None)[0]):
-        if ready:
-            session.on_readable()
-            continue
-        if replay:  # The call takes effect, its reply is lost, and a new server takes over.
-            server.handle(link[0])
-            server.close()
-            server = new_server()
-            link.clear()
-            session.resend()
-        os.write(log, link[0][0][:1])
-        session.on_reply(server.handle(link.popleft()))
-
-
 def main(folder, options, module, function, *arguments):
-    folder, options = Path(folder), json.loads(options)
+    options = json.loads(options)
     if size := options.pop("host_size", None):
-        mount("tmpfs", folder / "host", f"size={size}")
-    fd = os.open("/dev/fuse", os.O_RDWR | os.O_NONBLOCK)
-    mount("fuse", folder / "mount", mount_options(fd))
-    stop, alive = os.pipe()
-    if os.fork() == 0:
-        os.close(alive)
-        drop_capabilities()
-        serve(fd, stop, folder, **options)
-        return
-    os.close(fd)
+        mount("tmpfs", stand_in.HOST, f"size={size}")
+    for name in ("mount", "other"):
+        device = os.open("/dev/fuse", os.O_RDWR | os.O_NONBLOCK)
+        mount("fuse", stand_in.FOLDER / name, mount_options(device))
+        stand_in.start(name, device, **options)
     check = getattr(importlib.import_module(module), function)
-    os.chdir(folder / "mount")
+    os.chdir(stand_in.FOLDER / "mount")
     check(*map(json.loads, arguments))
 
 

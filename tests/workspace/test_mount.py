@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -11,11 +12,12 @@ import pytest
 
 HERE = Path(__file__).parent
 PROGRAMS = runpy.run_path(str(HERE / "programs.py"))["PROGRAMS"]
+LOCKING = re.findall(r"^def ([a-z]\w+)\(\):", (HERE / "locking.py").read_text(), re.MULTILINE)
 
 
 @pytest.fixture
 def run(tmp_path):
-    for name in ("host", "mount", "private"):
+    for name in ("host", "mount", "other"):
         (tmp_path / name).mkdir()
 
     def run(module, function, *arguments, **options):
@@ -34,7 +36,8 @@ def test_ordinary_programs_work(run, tmp_path, name):
     run("programs", name)
 
     on_host = list((tmp_path / "host").rglob("*"))
-    assert not [path for path in on_host if path.name.startswith(".") or path.is_symlink()]
+    assert not [path for path in on_host if path.is_symlink() or path.is_fifo() or path.is_socket()]
+    assert {p.name for p in on_host if p.name.startswith(".")} <= {".space-kernels", ".gitignore"}
 
 
 @pytest.mark.parametrize(
@@ -43,10 +46,17 @@ def test_ordinary_programs_work(run, tmp_path, name):
         "the_hosts_changes_show_at_once",
         "a_directory_that_the_host_replaces_shows_at_once",
         "a_write_is_on_the_host_when_it_returns",
-        "dot_entries_and_links_stay_in_the_guest",
+        "dot_entries_and_links_are_kept_for_kernels",
+        "what_is_kept_is_out_of_reach_by_its_own_name",
+        "dot_names_that_are_data_are_ordinary_files",
+        "a_write_over_a_hidden_folder_is_reported",
+        "a_link_is_there_for_the_next_kernel_and_never_for_the_host",
+        "a_table_commits_by_hard_link",
+        "a_hard_linked_file_changes_only_if_all_its_names_are_in_view",
+        "a_folder_that_the_host_makes_anew_shows",
+        "an_open_file_that_the_host_takes_away_is_reported",
         "the_hosts_hidden_entries_survive",
-        "a_new_directory_inherits_no_private_entries",
-        "setuid_and_hard_links_do_not_reach_the_host",
+        "setuid_does_not_reach_the_host",
         "the_hosts_permissions_apply",
         "threads_write_while_their_directory_is_renamed",
         "small_files_take_few_round_trips",
@@ -75,12 +85,24 @@ def test_a_folder_of_fifty_thousand_entries_lists_in_a_few_calls(run, tmp_path):
     assert (tmp_path / "calls").stat().st_size < 20
 
 
-def test_dot_names_that_the_profile_lists_are_shared(run):
-    run("scenarios", "shown_names_are_shared", show=[".git"])
+def test_where_git_is_shown_it_sees_what_the_hosts_git_sees(run):
+    run("scenarios", "git_sees_the_tree_as_the_hosts_git_does", show=[".git", ".env"])
+
+
+def test_the_way_to_a_shared_folder_cannot_be_written(run, tmp_path):
+    for name in ("notebooks", "data"):
+        (tmp_path / "host/project" / name).mkdir(parents=True)
+    shares = {"project/notebooks": True, "project/data": False}
+    run("scenarios", "only_shared_folders_can_be_written", shares=shares)
+
+
+@pytest.mark.parametrize("name", LOCKING)
+def test_with_locks(run, name):
+    run("locking", name)
 
 
 def test_a_read_only_workspace_refuses_every_change(run):
-    run("scenarios", "nothing_can_change", writable=False)
+    run("scenarios", "nothing_can_change", shares={"": False})
 
 
 def test_a_full_host_disk_is_reported_and_loses_nothing(run):

@@ -20,7 +20,7 @@ from space_kernels.config.settings import Config
 from space_kernels.daemon.api.transport import Api, Transport
 from space_kernels.daemon.kernel.kernel import Attachment, Kernel
 from space_kernels.daemon.kernel.lifecycle import Event, State
-from space_kernels.daemon.users import permissions
+from space_kernels.daemon.users import folders, permissions
 from space_kernels.daemon.users.kernels import UserKernels
 from space_kernels.daemon.vm.setting import remove_vm_folder
 from space_kernels.daemon.workspace.remote import RemoteWorkspaces
@@ -208,12 +208,25 @@ class Handlers(Transport):
         every = (
             kernel.follow_move(call.old, call.new)
             for kernel in self._kernels.by_id.values()
-            if (share := kernel.record.spec.share)
-            and place_of(share.porter) == place_of(call.porter)
+            if (shares := kernel.record.spec.shares)
+            and place_of(shares[0].porter) == place_of(call.porter)
         )
         for result in await asyncio.gather(*every, return_exceptions=True):
             if isinstance(result, BaseException):
                 raise result
+
+    async def _call_share(self, call: calls.Share) -> str:
+        return await self._kernels.share(self._find(call), call)
+
+    async def _call_folders(self, call: calls.Folders) -> list[calls.Folder]:
+        kernel = self._find(call)
+        spec = kernel.record.spec
+        found = [calls.Folder(each.root, each.writable, True) for each in spec.shares]
+        for path, write in kernel.clients.file_notices.wanted.items():
+            if not folders.sees(spec, path, write=write):
+                refusal = kernel.obstacle_to_sharing(path, write)
+                found.append(calls.Folder(path, write, False, str(refusal) if refusal else None))
+        return found
 
     # Snapshots.
 

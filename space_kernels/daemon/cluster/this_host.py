@@ -48,8 +48,9 @@ class ThisHost:
 
     def localised(self, spec: VmSpec) -> VmSpec:
         """A workspace was planned to hide another host's keys and state. It must hide these too."""
-        if not (spec.share and self.storage.s3) or self.storage.user is not None:
+        if not (spec.shares and self.storage.s3) or self.storage.user is not None:
             return spec
-        ours = off_limits.private_folders(self.storage.paths)
-        hidden = (*spec.share.conceal, *ours, *self.storage.config().private_paths)
-        return replace(spec, share=replace(spec.share, conceal=tuple(dict.fromkeys(hidden))))
+        ours = *off_limits.private_folders(self.storage.paths), *self.storage.config().private_paths
+        return spec.with_shares(
+            lambda share: replace(share, conceal=tuple(dict.fromkeys((*share.conceal, *ours))))
+        )

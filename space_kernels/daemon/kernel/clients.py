@@ -1,18 +1,23 @@
 """What a kernel's clients see of it: the relay, notices, and answers given while it sleeps."""
 
+import asyncio
 import json
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-from space_kernels.daemon.kernel import notices
+from space_kernels.daemon.kernel import file_notices, notices
 from space_kernels.daemon.storage.formats import Record
+from space_kernels.errors import SpaceKernelsError
 from space_kernels.link.jupyter import Message
 from space_kernels.link.streams import Stream
 from space_kernels.protocol.calls import BRIDGED, NOTICE
+from space_kernels.relay.lost_requests import is_idle
 from space_kernels.relay.relay import Guest, Relay
 from space_kernels.vmm.choice import EMULATED
+from space_kernels.workspace.host.notices import Notice
 
 _WORK = ("execute_request", "comm_open", "comm_msg", "input_reply")
+_FILE_NOTICE_SECONDS = 1.0  # in which a miss may turn out to be the start of a write
 
 
 class Listener(Protocol):
@@ -24,6 +29,10 @@ class Listener(Protocol):
 
     def notices_shown(self) -> None: ...
 
+    def obstacle_to_sharing(self, folder: str, write: bool) -> SpaceKernelsError | None: ...
+
+    def folder_wanted(self) -> None: ...
+
 
 class Clients:
     def __init__(self, record: Record, sockets: Path, listener: Listener, *, asleep: bool) -> None:
@@ -31,6 +40,9 @@ class Clients:
         self._last_notice: tuple[str, str] | None = None
         self.asleep = asleep  # the guest hears nothing until a request has woken it
         self.awaits_input = False
+        self.file_notices = file_notices.FileNotices()
+        self._cell: dict[str, Any] | None = None  # the header of the one that is running
+        self._file_timer: asyncio.TimerHandle | None = None
         self.relay = Relay(
             sockets / record.folder, record.key.encode(), self, record.session, record.owner
         )
@@ -47,6 +59,7 @@ class Clients:
         self.hold(asleep=False)
         self.relay.fail_sent("KernelDied", "The kernel was restarted.", quietly=True)
         self._record.notices, self.awaits_input = {}, False
+        self.file_notices, self._cell = file_notices.FileNotices(), None
 
     def refuse_all(self, name: str, text: str) -> None:
         self.relay.fail_sent(name, text)
@@ -55,6 +68,45 @@ class Clients:
     def tell_next_cell(self, kind: str, text: str) -> None:
         """It is kept in the record, for whichever daemon sees that cell."""
         self._record.notices = notices.with_another(self._record.notices, kind, text)
+
+    def file_differs(self, notice: Notice) -> None:
+        self.file_notices.add(notice, in_cell=self.relay.runs_cell)
+        self._tell_files_soon()
+
+    def _tell_files_soon(self) -> None:
+        if self.file_notices and not self._file_timer:
+            later = asyncio.get_running_loop().call_later
+            self._file_timer = later(_FILE_NOTICE_SECONDS, self._tell_files)
+
+    def _tell_files(self, *, has_ended: bool = False, has_failed: bool = False) -> None:
+        """With no cell to show them under, they wait for the next."""
+        if self._file_timer:
+            self._file_timer.cancel()
+        self._file_timer = None
+        if not (self._cell and self.relay.owes(self._cell.get("msg_id", ""))):
+            return
+        record, wanted = self._record, self.file_notices.wanted.copy()
+        for notice in self.file_notices.take(has_ended=has_ended, has_failed=has_failed):
+            obstacle = self._listener.obstacle_to_sharing
+            text = file_notices.text_of(notice, record.id, record.spec.profile.name, obstacle)
+            self.relay.notify(text, self._cell, **{NOTICE: notices.FILES})
+        if self.file_notices.wanted != wanted:
+            self._listener.folder_wanted()
+
+    def _follow_cell(self, message: Message) -> None:
+        if message.type == "execute_input" and self.relay.owes(message.parent_id):
+            self._cell = message.parent
+            self._tell_files_soon()
+        elif not self._cell or message.parent_id != self._cell.get("msg_id"):
+            return
+        elif message.type == "error":
+            error, spec = str(message.content.get("evalue")), self._record.spec
+            missed = file_notices.not_found(error, spec.shares) if spec.agent >= 2 else None
+            if missed:
+                self.file_notices.add(missed, in_cell=True)
+            self._tell_files(has_ended=True, has_failed=True)
+        elif self.file_notices and is_idle(message):
+            self._tell_files(has_ended=True)
 
     def _labelled(self, info: dict[str, object]) -> dict[str, object]:
         if self._record.spec.vmm != "qemu":
@@ -87,6 +139,7 @@ class Clients:
         return True
 
     def kernel_said(self, message: Message) -> None:
+        self._follow_cell(message)
         if message.type == "kernel_info_reply":
             message.frames[3] = json.dumps(self._labelled(message.content)).encode()
         elif message.type == "input_request":

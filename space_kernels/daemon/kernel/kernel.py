@@ -34,6 +34,8 @@ from space_kernels.snapshots.store import Summary
 from space_kernels.vmm.process import identity
 
 NewVm = Callable[[], Awaitable[tuple[Sandbox, Template, VmSpec]]]
+# Gives a restarting kernel's spec under today's profile, and what its user should know of that.
+Follow = Callable[[VmSpec], Awaitable[tuple[VmSpec, str | None]]]
 _NEEDS = {Event.RESUME: Need.RUN, Event.CHECKPOINT: Need.RECORD}
 _EXITED = "The kernel has exited.", "Restart it, or roll it back."
 log = logging.getLogger(__name__)
@@ -47,6 +49,10 @@ class Owner(Protocol):
     def announce(self, kernel: "Kernel", action: str) -> None: ...
 
     def remedy(self, kernel: "Kernel", rule: str | None) -> Remedy: ...
+
+    def obstacle_to_sharing(
+        self, kernel: "Kernel", folder: str, write: bool
+    ) -> SpaceKernelsError | None: ...
 
     async def admit(self, kernel: "Kernel") -> None:
         """Returns once there is room for its VM, or raises."""
@@ -92,7 +98,13 @@ class Kernel:
         )
         self.ownership = ownership = owner.ownership_of(self)
         self.machine = Machine(
-            record, services, self._blocked, ownership.vm_started, running, on_record
+            record,
+            services,
+            self._blocked,
+            lambda notice: self.clients.file_differs(notice),
+            ownership.vm_started,
+            running,
+            on_record,
         )
         sockets, asleep = services.storage.paths.sockets, self.state is not State.STARTING
         self.clients = Clients(record, sockets, self, asleep=asleep)
@@ -165,7 +177,7 @@ class Kernel:
             self.clients.forget_process()
         elif self.state in (State.RUNNING, State.PAUSED):
             assert sandbox
-            self._timers.start()
+            self._timers.start(self.record.spec.profile)
             if self.state is State.RUNNING:
                 self.machine.egress.point_pip_at_index(sandbox)
                 self.clients.serve(sandbox)
@@ -320,13 +332,13 @@ class Kernel:
 
     # Starting.
 
-    async def launch(self, launch: Launch, new_vm: NewVm) -> None:
+    async def launch(self, launch: Launch, new_vm: NewVm, follow: Follow | None = None) -> None:
         """Start the kernel, or restart it: a new process in the same VM, so the disk is kept."""
         async with self._turn(Need.RUN):
             self._require()
             is_first = self.state is State.STARTING
             try:
-                await self._new_process(launch, new_vm)
+                await self._new_process(launch, new_vm, follow)
             except Exception:
                 self.record.lasting |= bool(self.record.snapshot)  # its client will give up
                 if self.state is State.STARTING and not is_first:
@@ -335,18 +347,25 @@ class Kernel:
                     await asyncio.to_thread(self.machine.put_on_record)
                 raise
 
-    async def _new_process(self, launch: Launch, new_vm: NewVm) -> None:
+    async def _new_process(self, launch: Launch, new_vm: NewVm, follow: Follow | None) -> None:
         machine, record, is_first = self.machine, self.record, self.state is State.STARTING
         kept_disk = machine.has_vm or record.exact
         await self._apply(Event.RESTART)
+        spec, news = await follow(record.spec) if follow else (record.spec, None)
+        if spec != record.spec:
+            await machine.take_spec(spec)
         if not (replaced := await machine.replace_process()):
             kept_disk = False
             await self._restore_latest()  # an older disk is better than none
             if not (replaced := await machine.replace_process()):
                 await self._admit()
                 await machine.use_clone(*await new_vm())
+        if replaced:
+            await machine.egress.follow_profile()
         await machine.claim(launch, first=not replaced)
         self._require(process=True)
+        if news and replaced:
+            self.clients.tell_next_cell(notices.PROFILE, news)
         if not (kept_disk or is_first):
             text = notices.older_disk(record.saved if replaced else None)
             self.clients.tell_next_cell(notices.REWOUND, text)
@@ -509,11 +528,23 @@ class Kernel:
             await self.update()
 
     async def follow_move(self, old: str, new: str) -> None:
-        share = self.record.spec.share
-        if share and share.moved(old, new) != share:
+        """The host renamed a folder, which may be one of the kernel's or above it."""
+
+        def moved() -> VmSpec:
+            return self.record.spec.with_shares(lambda share: share.moved(old, new))
+
+        if moved() != self.record.spec:
             async with self._turn(Need.RECORD, adopted=False):
                 if self.state is not State.STOPPED:
-                    await self.machine.follow_move(old, new)
+                    await self.machine.take_spec(moved())
+
+    async def change_folders(self, change: Callable[[VmSpec], VmSpec]) -> None:
+        async with self._turn(Need.RUN):
+            self._require(process=True)
+            if (spec := change(self.record.spec)) != self.record.spec:
+                await self._apply(Event.RESUME)
+                await self.machine.show_folders(spec)
+                self._owner.announce(self, "shared")
 
     async def forward(self, guest_port: int, host_port: int) -> int:
         await self.machine.egress.require_network()
@@ -601,6 +632,12 @@ class Kernel:
 
     def notices_shown(self) -> None:
         self.write_note()
+
+    def obstacle_to_sharing(self, folder: str, write: bool) -> SpaceKernelsError | None:
+        return self._owner.obstacle_to_sharing(self, folder, write)
+
+    def folder_wanted(self) -> None:
+        self._owner.announce(self, "folder_wanted")
 
     def _runs_a_cell(self) -> bool:
         return self.state is State.RUNNING and self.busy

@@ -21,12 +21,19 @@ from space_kernels.daemon.storage import formats
 from space_kernels.daemon.storage.formats import Record, RunningVm, SnapshotMeta, VmSpec
 from space_kernels.daemon.templates.templates import Template
 from space_kernels.daemon.vm import adoption
-from space_kernels.daemon.vm.kernel_setup import HOME, KernelSetup, guest_key, passed_environment
+from space_kernels.daemon.vm.kernel_setup import (
+    HOME,
+    KernelSetup,
+    guest_key,
+    in_zone,
+    passed_environment,
+    showing,
+)
 from space_kernels.daemon.vm.memory_cache import MemoryCache
 from space_kernels.daemon.vm.sandbox import Sandbox
 from space_kernels.daemon.vm.snapshot import Capture, Chain, Unpacked, copy_snapshot
 from space_kernels.daemon.vm.time_zone import guest_zone
-from space_kernels.daemon.workspace.local import unless_abandoned
+from space_kernels.daemon.workspace.local import Tell, unless_abandoned
 from space_kernels.egress.decisions import OnBlocked
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.protocol.calls import Launch
@@ -46,12 +53,13 @@ class Machine:
         record: Record,
         services: Services,
         on_blocked: OnBlocked,
+        on_notice: Tell,
         on_vm: Callable[[Process], None],
         left_running: RunningVm | None,
         on_record: bool,
     ) -> None:
         self._record, self._services, self._on_vm = record, services, on_vm
-        self._storage = services.storage
+        self._storage, self._on_notice = services.storage, on_notice
         self.egress = Egress(record, self._storage, services.networks, on_blocked)
         self.cache = MemoryCache()
         self.sandbox: Sandbox | None = None
@@ -122,9 +130,11 @@ class Machine:
         self._on_vm(chain.sandbox.vm.process)
 
     async def _serve_files(self, sandbox: Sandbox) -> None:
-        if share := self._record.spec.share:
-            files = await self._services.workspaces.serve(share, sandbox.connection)
-            await sandbox.serve_files(files)
+        spec, files = self._record.spec, None
+        if spec.shares:
+            serve = self._services.workspaces.serve
+            files = await serve(spec.shares, spec.agent, sandbox.connection, self._on_notice)
+        await sandbox.serve_files(files)
 
     async def _connect(self, names: bytes = b"") -> None:
         await self._serve_files(self._live)
@@ -184,24 +194,35 @@ class Machine:
         env = {name: value for name, value in provided.items() if name not in spec.profile.env}
         variables, zone = guest_zone(spec, launch.env.get("TZ"), launch.zone)
         env |= {**passed_environment(spec.profile, launch.env), **variables}
-        share = spec.share.root if spec.share and first else None
+        riders = in_zone(zone) | (showing(spec.shares) if spec.agent >= 2 else {})
         # Only a folder further down can turn out to be hidden, which should fail the start itself.
-        setup, is_sure = self._setup(sandbox), first and cwd == (share or HOME)
-        claim = (setup.claim_ahead if is_sure else setup.claim)(cwd, env, share, zone)
+        setup, is_sure = (
+            self._setup(sandbox),
+            first and cwd == (spec.share.root if spec.share else HOME),
+        )
+        claim = (setup.claim_ahead if is_sure else setup.claim)(cwd, env, riders)
         await unless_abandoned(claim, sandbox.files)
         info, self._record.session = formats.checked_info(sandbox.kernel_info), sandbox.session
         self._record.spec = replace(self._record.spec, kernel_info=info)
 
-    async def follow_move(self, old: str, new: str) -> None:
-        """The host renamed a folder, which may be the workspace or above it."""
-        spec = self._record.spec
-        if not spec.share or (share := spec.share.moved(old, new)) == spec.share:
-            return
-        self._record.spec = replace(spec, share=share)
+    async def take_spec(self, spec: VmSpec) -> None:
+        """With other folders or other settings, but for the same VM."""
+        old, self._record.spec = self._record.spec, spec
         if self.on_record:
             await asyncio.to_thread(self.put_on_record)
-        if self.sandbox:
+        if self.sandbox and spec.shares != old.shares:
             await self._serve_files(self.sandbox)
+
+    async def show_folders(self, spec: VmSpec) -> None:
+        """After a failure the kernel has the folders that it had."""
+        old = self._record.spec
+        try:
+            await self._live.order("nothing", **showing(spec.shares))
+            await self.take_spec(replace(self._record.spec, mounts=spec.mounts))
+        except SpaceKernelsError:
+            await self.take_spec(replace(self._record.spec, mounts=old.mounts))
+            await self._live.order("nothing", **showing(old.shares))
+            raise
 
     # Snapshots.
 
@@ -280,6 +301,8 @@ class Machine:
                 undo.push_async_callback(gateway.close)
             await self._serve_files(sandbox)
             await sandbox.greet()
+            if showing(source.meta.spec.shares) != showing(record.spec.shares):
+                await sandbox.order("nothing", **showing(record.spec.shares))
             if fork:
                 await self._setup(sandbox).individualise()
             changes = {"snapshot": source.snapshot, "saved": saved, "exact": False}

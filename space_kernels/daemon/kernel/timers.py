@@ -35,7 +35,10 @@ class Timers:
         self._refusal: asyncio.TimerHandle | None = None
         self.last_used = self._loop.time()
 
-    def start(self) -> None:
+    def start(self, profile: Profile) -> None:
+        if profile is not self._profile:
+            self._profile = profile
+            self._wanted -= {Event.ROLLING, Event.IDLE}
         settings = {
             Event.ROLLING: self._profile.checkpoint_every,
             Event.IDLE: self._profile.idle_suspend,

@@ -6,6 +6,7 @@ A field may be added with a default. Any other change needs a new FORMAT, and a 
 import contextlib
 import json
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -13,6 +14,7 @@ import msgspec
 from space_kernels.config.settings import Profile
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.images.library import GuestKernel
+from space_kernels.protocol.calls import Limits
 from space_kernels.vmm.base import Shape
 from space_kernels.workspace.host.shares import Share
 
@@ -48,6 +50,19 @@ class VmSpec(msgspec.Struct, frozen=True):
     template: str  # names the folder that keeps its disks and its Firecracker
     ceiling: tuple[str, ...] | None = None  # all that it can ever be allowed, if it was narrowed
     agent: int = 1
+    mounts: tuple[Share, ...] = ()
+    # So that a restart can tell what has changed. Version 1 of the agent came with none of these.
+    configured: Profile | None = None  # `profile`, without the rules that were added since
+    limits: Limits | None = None
+    image: str = ""  # its id
+
+    @property
+    def shares(self) -> tuple[Share, ...]:
+        return (self.share, *self.mounts) if self.share else self.mounts
+
+    def with_shares(self, change: Callable[[Share], Share]) -> "VmSpec":
+        share, mounts = self.share and change(self.share), tuple(map(change, self.mounts))
+        return msgspec.structs.replace(self, share=share, mounts=mounts)
 
     @property
     def shape(self) -> Shape:

@@ -45,6 +45,9 @@ class Template(Protocol):
     def kernel(self) -> GuestKernel: ...
 
     @property
+    def image(self) -> str: ...
+
+    @property
     def profile(self) -> Profile: ...
 
     @property
@@ -78,6 +81,7 @@ class VmTemplate:
     vmm: base.Vmm
     shape: base.Shape
     kernel: GuestKernel
+    image: str  # its id
     profile: Profile
     warning: str | None
     jails: Jails | None
@@ -141,6 +145,7 @@ class VmTemplates:
             choice.vmm,
             base.Shape(profile.vcpus, profile.memory, self._has_network),
             image.manifest.kernel,
+            image.id,
             profile,
             choice.warning,
             jails_for(config, self._paths, choice.vmm),

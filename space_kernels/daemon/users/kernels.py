@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import os
 import secrets
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -27,7 +29,7 @@ from space_kernels.daemon.storage.formats import AGENT, Record, RunningVm, VmSpe
 from space_kernels.daemon.storage.user_storage import UserStorage, resolve_snapshot
 from space_kernels.daemon.templates.pool import Pools
 from space_kernels.daemon.templates.templates import Template
-from space_kernels.daemon.users import permissions
+from space_kernels.daemon.users import folders, permissions, profile_change
 from space_kernels.daemon.users.memory_budget import MemoryBudget
 from space_kernels.daemon.users.permissions import Caller
 from space_kernels.daemon.users.quotas import Quotas
@@ -38,11 +40,13 @@ from space_kernels.daemon.workspace.remote import RemoteWorkspaces
 from space_kernels.egress.decisions import Remedy
 from space_kernels.egress.dialer import site_of
 from space_kernels.errors import BadInput, NotFound, SpaceKernelsError
+from space_kernels.images.library import Library
 from space_kernels.protocol import calls
 from space_kernels.snapshots.store import Summary
 from space_kernels.vmm.process import identity
 from space_kernels.workspace.host import off_limits
-from space_kernels.workspace.host.shares import Share
+
+_OUTLAST_THE_VM = ("share", "mounts", "ceiling", "configured", "limits")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,13 +72,10 @@ def resolve_id(prefix: str, ids: Iterable[str]) -> str:
     raise NotFound(f"No kernel's id starts with {prefix!r}.", "See: space-kernels ps")
 
 
-def _spec(
-    template: Template, profile: Profile, share: Share | None, ceiling: tuple[str, ...] | None
-) -> VmSpec:
+def _spec(template: Template, profile: Profile, **rest: Any) -> VmSpec:
     vmm, kernel, network, key = template.vmm, template.kernel, template.network, template.key
-    return VmSpec(
-        profile, kernel, share, vmm.name, vmm.fingerprint, {}, network, key, ceiling, AGENT
-    )
+    spec = VmSpec(profile, kernel, None, vmm.name, vmm.fingerprint, {}, network, key)
+    return replace(spec, agent=AGENT, image=template.image, **rest)
 
 
 class UserKernels:
@@ -90,7 +91,8 @@ class UserKernels:
         self.workspaces = LocalWorkspaces() if user is None else RemoteWorkspaces()
         self._services = Services(self.storage, self.cleanup, shared.networks, self.workspaces)
         self.cluster = Cluster(self, self._services)
-        self._private = off_limits.private_folders(shared.paths)
+        private = off_limits.private_folders(shared.paths)
+        self._folders = folders.FolderPlanner(self.workspaces, private, shared=user is not None)
         self._wanted: list[str] = []  # snapshots that a rollback or a fork is about to use
         self._ended: list[Kernel] = []  # whose end is not yet on record
         self._recording_ends = Job("Recording the end of a kernel", self._record_ends)
@@ -130,6 +132,13 @@ class UserKernels:
 
     def remedy(self, kernel: Kernel, rule: str | None) -> Remedy:
         return self.quotas.remedy(kernel.record.spec, rule)
+
+    def obstacle_to_sharing(
+        self, kernel: Kernel, folder: str, write: bool
+    ) -> SpaceKernelsError | None:
+        config, spec = self._shared.config.current(), kernel.record.spec
+        home = spec.shares[0].home if spec.shares else ""
+        return self._folders.obstacle(config, spec, folder, home, write=write)
 
     async def admit(self, kernel: Kernel) -> None:
         shared, profile = self._shared, kernel.record.spec.profile
@@ -184,14 +193,14 @@ class UserKernels:
         progress: Progress,
     ) -> Kernel:
         limits, offered = call.limits or calls.Limits(), self.quotas.profile(config, call.profile)
-        profile, share = permissions.narrowed(offered, limits, site_of(config.network)), None
-        if profile.workspace != "none":
-            private = [*self._private, *config.private_paths]
-            share = await self.workspaces.plan(profile, call.launch, private)
+        profile = permissions.narrowed(offered, limits, site_of(config.network))
+        share = await self._folders.workspace(config, profile, call.launch)
+        mounts = await self._folders.mounts(config, profile, call.launch)
         pool = await self._shared.pools.get(config, offered, progress)
         template, ceiling = pool.template, None if limits.allow is None else profile.allow
-        spec, owner = _spec(template, profile, share, ceiling), caller.uid if self.user else None
-        kernel = self._new(call.kernel, call.key, spec, owner)
+        spec = _spec(template, profile, share=share, mounts=mounts, ceiling=ceiling)
+        spec = replace(spec, configured=profile, limits=call.limits)
+        kernel = self._new(call.kernel, call.key, spec, caller.uid if self.user else None)
 
         async def from_pool() -> tuple[Sandbox, Template, VmSpec]:
             return await pool.take(), template, kernel.record.spec
@@ -205,21 +214,44 @@ class UserKernels:
             raise
         return kernel
 
+    def _configured(self, config: Config, spec: VmSpec) -> Profile:
+        """Its profile as it is now, within the limits that it was started with."""
+        offered, site = self.quotas.profile(config, spec.profile.name), site_of(config.network)
+        limits = permissions.fitted(spec.limits or calls.Limits(), offered, site)
+        return permissions.narrowed(offered, limits, site)
+
+    async def _follow(self, launch: calls.Launch, spec: VmSpec) -> tuple[VmSpec, str | None]:
+        try:
+            config = self._shared.config.checked() if self.user is None else self.storage.config()
+            now = self._configured(config, spec)
+            if spec.configured and spec.configured != now:
+                profile = profile_change.followed(spec.profile, spec.configured, now)
+                planned = await self._folders.replanned(config, spec, profile, launch)
+                spec = replace(planned, configured=now)
+        except SpaceKernelsError as error:
+            return spec, f"This kernel has kept its profile as it was. {error}"
+        behind = profile_change.left_behind(spec.profile, now)
+        image = Library(self._shared.paths.images).find(now.image) if spec.image else None
+        if image and image.id != spec.image and "image" not in behind:
+            behind.append("its image was built again")
+        return spec, profile_change.needs_new_kernel(now.name, behind) if behind else None
+
     async def restart(self, kernel: Kernel, launch: calls.Launch) -> None:
         async def new_vm() -> tuple[Sandbox, Template, VmSpec]:
             config, old = self._shared.config.current(), kernel.record.spec
-            profile = self.quotas.profile(config, old.profile.name)
-            pool = await self._shared.pools.get(config, profile, lambda text: None)
-            profile = dataclasses.replace(
-                profile,
-                allow=old.profile.allow,
-                deny=old.profile.deny,
-                package_index=profile.package_index and old.profile.package_index,
-            )
-            spec = _spec(template := pool.template, profile, old.share, old.ceiling)
-            return await pool.take(), template, spec
+            offered = self.quotas.profile(config, old.profile.name)
+            pool = await self._shared.pools.get(config, offered, lambda text: None)
+            profile = profile_change.in_new_vm(old.profile, offered)
+            kept = {name: getattr(old, name) for name in _OUTLAST_THE_VM}
+            return await pool.take(), pool.template, _spec(pool.template, profile, **kept)
 
-        await kernel.launch(launch, new_vm)
+        await kernel.launch(launch, new_vm, functools.partial(self._follow, launch))
+
+    async def share(self, kernel: Kernel, call: calls.Share) -> str:
+        config, spec = self._shared.config.current(), kernel.record.spec
+        new = await self._folders.added(config, spec, call.folder, call.launch, write=call.write)
+        await kernel.change_folders(lambda spec: folders.with_share(spec, new))
+        return new.root
 
     async def stop_by_id(self, prefix: str) -> None:
         if (id := self._resolve(prefix)) in self.by_id:

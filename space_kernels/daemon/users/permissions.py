@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from space_kernels.base import values
+from space_kernels.config.mounts import Mount, covers
 from space_kernels.config.settings import Config, Profile
 from space_kernels.config.system import Access, Quota
 from space_kernels.daemon.storage.formats import VmSpec
@@ -105,6 +106,49 @@ def narrowed(profile: Profile, limits: Limits, site: Site) -> Profile:
         deny=(*profile.deny, *deny),
         package_index=profile.reads_index and keeps_index,
         workspace=workspace,
+        mounts=_narrowed_mounts(profile.mounts, limits.workspace),
+    )
+
+
+def _narrowed_mounts(mounts: tuple[Mount, ...], most: str | None) -> tuple[Mount, ...]:
+    kept = () if most == "none" else mounts
+    return tuple(Mount(each.path, each.write and most != "ro") for each in kept)
+
+
+def fitted(limits: Limits, profile: Profile, site: Site) -> Limits:
+    """A kernel's limits, less what its profile no longer gives."""
+    allow, workspace = limits.allow, limits.workspace
+    if allow is not None:
+        allow = [r for r in allow if within(rule_from_caller(r), _opened_by(profile), site)]
+    if workspace and _WORKSPACES.index(workspace) > _WORKSPACES.index(profile.workspace):
+        workspace = "none" if profile.workspace == "none" else "ro"
+    return Limits(allow, limits.deny, limits.package_index and profile.reads_index, workspace)
+
+
+def obstacle_to_sharing(
+    config: Config, spec: VmSpec, folder: str, home: str, *, write: bool, shared: bool
+) -> NotPermitted | None:
+    name, most = spec.profile.name, spec.limits and spec.limits.workspace
+    if spec.agent < 2:
+        return NotPermitted(
+            "An earlier release started this kernel, so it cannot be given another folder.",
+            "Start a new kernel.",
+        )
+    if most == "none" or (most == "ro" and write):
+        return NotPermitted(
+            f"This kernel was started with the limit workspace = {most!r}.",
+            "Start another kernel with wider limits.",
+        )
+    bounds, profile = config.access.get(name, Access()).may_share, config.profiles.get(name)
+    if bounds is None and not shared:
+        return None
+    if bounds is None and profile and profile.workspace != "none":
+        bounds = (Mount("/", profile.workspace == "rw"),)  # its user chooses the workspace anyway
+    if covers((*(bounds or ()), *(profile.mounts if profile else ())), folder, home, write=write):
+        return None
+    return NotPermitted(
+        f"The profile {name!r} does not let you share {folder}{' for writing' * write}.",
+        f"{'Ask your admin to add' if shared else 'Add'} it to profiles.{name}.may_share.",
     )
 
 

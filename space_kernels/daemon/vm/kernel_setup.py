@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from space_kernels.base.time_zone import Zone, local_zone
@@ -13,6 +13,7 @@ from space_kernels.daemon.workspace.local import FileService
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.images.library import GuestKernel
 from space_kernels.workspace.host.shares import Share
+from space_kernels.workspace.host.view import View
 
 HOME = "~"
 _BASE_ENVIRONMENT = {"LANG": "C.UTF-8", "SHELL": "/bin/bash", "PIP_ROOT_USER_ACTION": "ignore"}
@@ -38,9 +39,21 @@ def passed_environment(profile: Profile, client: Mapping[str, str]) -> dict[str,
     return request | {name: client[name] for name in names if name in client}
 
 
-def _riders(share: str | None, zone: Zone | None) -> dict[str, Any]:
-    riders = {"share": share, "zone": zone and [zone.name, zone.data]}
-    return {name: value for name, value in riders.items() if value}
+def showing(shares: Sequence[Share]) -> dict[str, Any]:
+    """The rider with which version 2 of the agent shows just these folders."""
+    links = {  # so that ~/models means the same on both sides
+        each.root.removeprefix(each.home + "/"): each.root
+        for each in shares
+        if each.origin != "workspace" and each.root.startswith(each.home + "/")
+        if each.home not in ("", "/root")
+    }
+    git_ignore = next((each.git_ignore for each in shares if each.git_ignore), "")
+    roots = [each.root for each in shares]
+    return {"show": {"roots": roots, "links": links, "git_ignore": git_ignore}}
+
+
+def in_zone(zone: Zone | None) -> dict[str, Any]:
+    return {"zone": [zone.name, zone.data]} if zone else {}
 
 
 class KernelSetup:
@@ -122,33 +135,28 @@ class KernelSetup:
             return
         sandbox = self._sandbox
         (empty := sandbox.vm.process.folder / "empty").mkdir()
-        server = Share(str(empty), False, (), ()).open()
-        await sandbox.serve_files(FileService(server, sandbox.connection))
+        shares = [Share(str(empty), False, (), ())]
+        await sandbox.serve_files(FileService(View(shares), sandbox.connection, lambda _: None))
         # Most clients are in this host's zone, which their claims then find in place.
-        await self.claim(str(empty), {}, str(empty), local_zone(os.environ))
+        await self.claim(str(empty), {}, showing(shares) | in_zone(local_zone(os.environ)))
         for _ in range(cells):
             await self._run("1 + 1", silent=False)
-        await self.claim(HOME, {})
-        await sandbox.order("unshare", path=str(empty))
+        await self.claim(HOME, {}, {})
+        await sandbox.order("nothing", **showing([]))
         await sandbox.serve_files(None)
         empty.rmdir()
         await sandbox.order("launcher", order={"op": "forget"})
 
-    async def claim_ahead(
-        self, cwd: str, env: Mapping[str, str], share: str | None, zone: Zone | None
-    ) -> None:
+    async def claim_ahead(self, cwd: str, env: Mapping[str, str], riders: dict[str, Any]) -> None:
         """A first claim at the top of the workspace. The client's own set-up runs beside it."""
         if not (self._has_launcher and self._sandbox.connection.endpoint.connected):
-            await self.claim(cwd, env, share, zone)
+            await self.claim(cwd, env, riders)
             return
         order = {"op": "claim", "cwd": cwd, "env": env}
-        self._sandbox.order_ahead("launcher", order=order, **_riders(share, zone))
+        self._sandbox.order_ahead("launcher", order=order, **riders)
 
-    async def claim(
-        self, cwd: str, env: Mapping[str, str], share: str | None = None, zone: Zone | None = None
-    ) -> None:
-        """`share` is the path at which the workspace is first to be shown."""
-        extras: dict[str, Any] = {"set_clock": True} | _riders(share, zone)
+    async def claim(self, cwd: str, env: Mapping[str, str], riders: dict[str, Any]) -> None:
+        extras: dict[str, Any] = {"set_clock": True} | riders
         if self._has_launcher:
             order = {"op": "claim", "cwd": cwd, "env": env}
             await self._sandbox.order("launcher", order=order, **extras)

@@ -1,23 +1,23 @@
 """Gives a kernel its workspace, and serves the guest's calls on it."""
 
 import asyncio
-import functools
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol, TypeVar
 
 from space_kernels.base import threads
-from space_kernels.config.settings import Profile
 from space_kernels.daemon.link.connection import Connection
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.link.streams import Stream
-from space_kernels.protocol.calls import Launch
 from space_kernels.workspace.calls import HEADER, repeated
-from space_kernels.workspace.host.server import WorkspaceServer
-from space_kernels.workspace.host.shares import Location, Share, locate
+from space_kernels.workspace.host.notices import Notice
+from space_kernels.workspace.host.shares import Location, Share, Wanted, locate
+from space_kernels.workspace.host.view import Server, open_server
 
 T = TypeVar("T")
+Tell = Callable[[Notice], None]
+_Replies = list[tuple[list[bytes], list[Notice]]]
 PATIENCE_SECONDS = 30.0
 _CALLS_AT_ONCE = 4
 _LOOK_AGAIN_SECONDS = 5
@@ -30,11 +30,6 @@ def no_answer() -> SpaceKernelsError:
         "The process that serves your files to your kernels gave no usable answer.",
         "Check that the folder's disk responds, then restart your Jupyter server.",
     )
-
-
-def share_of(profile: Profile, location: Location, porter: str = "") -> Share:
-    writable = profile.workspace == "rw"
-    return Share(location.root, writable, profile.workspace_show, location.conceal, porter=porter)
 
 
 def again(call: list[bytes]) -> list[bytes]:
@@ -72,10 +67,10 @@ class Files(Protocol):
 class FileService:
     """Answers in order, on a thread of its own, so that a slow disk stalls only this kernel."""
 
-    def __init__(self, server: WorkspaceServer, connection: Connection) -> None:
-        self._server, self._connection = server, connection
+    def __init__(self, server: Server, connection: Connection, tell: Tell) -> None:
+        self._server, self._connection, self._tell = server, connection, tell
         self._thread = ThreadPoolExecutor(1)
-        self._job: asyncio.Future[list[list[bytes]]] | None = None
+        self._job: asyncio.Future[_Replies] | None = None
         self._calls: list[list[bytes]] = []
         self._began, self._closed = 0.0, False
 
@@ -92,10 +87,12 @@ class FileService:
             self._job = asyncio.wrap_future(work)
             self._job.add_done_callback(self._answer)
 
-    def _answer(self, job: asyncio.Future[list[list[bytes]]]) -> None:
+    def _answer(self, job: asyncio.Future[_Replies]) -> None:
         if job is self._job:
             self._job = None
-            for reply in job.result():
+            for reply, notices in job.result():
+                for notice in notices:
+                    self._tell(notice)
                 self._connection.send(Stream.FILES, reply)
             self.pump()
 
@@ -128,12 +125,13 @@ async def unless_abandoned(work: Coroutine[Any, Any, None], files: Files | None)
 class Workspaces(Protocol):
     """All that the daemon does with a user's folders."""
 
-    async def plan(self, profile: Profile, launch: Launch, private: Sequence[str]) -> Share:
-        """`private` lists the daemon's own paths, which must stay hidden too."""
+    async def locate(self, porter: str, wanted: Wanted) -> Location: ...
 
     async def cwd(self, share: Share, wanted: str) -> str: ...
 
-    async def serve(self, share: Share, connection: Connection) -> Files: ...
+    async def serve(
+        self, shares: Sequence[Share], agent: int, connection: Connection, tell: Tell
+    ) -> Files: ...
 
 
 async def _in_folder(folder: str, work: Callable[[], T]) -> T:
@@ -151,15 +149,16 @@ async def _in_folder(folder: str, work: Callable[[], T]) -> T:
 class LocalWorkspaces:
     """For a daemon that has its user's rights, and sees the same files."""
 
-    async def plan(self, profile: Profile, launch: Launch, private: Sequence[str]) -> Share:
-        hidden, project = [*launch.private, *private], profile.workspace_root == "project"
-        find = functools.partial(locate, launch.cwd, hidden, launch.environments, project=project)
-        return share_of(profile, await _in_folder(launch.cwd, find))
+    async def locate(self, porter: str, wanted: Wanted) -> Location:
+        return await _in_folder(wanted.cwd, lambda: locate(wanted))
 
     async def cwd(self, share: Share, wanted: str) -> str:
         if wanted == share.root == share.on_host:
             return wanted
         return await _in_folder(wanted, lambda: share.cwd(wanted))
 
-    async def serve(self, share: Share, connection: Connection) -> Files:
-        return FileService(await _in_folder(share.on_host, share.open), connection)
+    async def serve(
+        self, shares: Sequence[Share], agent: int, connection: Connection, tell: Tell
+    ) -> Files:
+        server = await _in_folder(shares[0].on_host, lambda: open_server(shares, agent))
+        return FileService(server, connection, tell)

@@ -6,24 +6,26 @@ Each is the user's own process, so nothing from it is trusted, and nothing here 
 import asyncio
 import contextlib
 import errno
+import os
 import socket
 import time
 from collections import deque
 from collections.abc import Sequence
 from pathlib import PurePath
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from msgspec.structs import astuple
 
 from space_kernels.base.text import printable
-from space_kernels.config.settings import Profile
 from space_kernels.daemon.link.connection import Connection
-from space_kernels.daemon.workspace.local import Files, again, no_answer, share_of, take_calls
+from space_kernels.daemon.workspace.local import Files, Tell, again, no_answer, take_calls
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.link.streams import LinkError, Stream
 from space_kernels.protocol import fileserver
-from space_kernels.protocol.calls import Launch
 from space_kernels.protocol.fileserver import Answer, Cwd, Locate, Request, Serve, place_of
 from space_kernels.workspace import calls
-from space_kernels.workspace.host.shares import Location, Share, check_mountable
+from space_kernels.workspace.host.notices import Notice
+from space_kernels.workspace.host.shares import Location, Share, Wanted, check_mountable
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 30.0
@@ -31,6 +33,7 @@ BRIEF_SECONDS = 5.0  # all that a suspend or a resume waits for a server
 MOST_SERVERS = 32
 _PAUSE_SECONDS = 0.5
 _LARGEST_ANSWER = 2**18
+_LARGEST_NOTICES = 2**17
 _LONGEST_MESSAGE = 2000
 _BROKEN = (OSError, LinkError, ValueError)  # which includes running out of time
 
@@ -58,7 +61,7 @@ class Channel:
             self._receiver.inbox += data
         return message
 
-    async def ask(self, request: Request, kind: type[T]) -> T:
+    async def ask(self, request: Request, kind: type[T] | Any) -> T:
         self.send(fileserver.encode(request))
         parts = await self.receive()
         if sum(map(len, parts)) > _LARGEST_ANSWER:
@@ -72,6 +75,13 @@ class Channel:
 
     def close(self) -> None:
         self._writer.transport.abort()
+
+
+def _too_old() -> SpaceKernelsError:
+    return SpaceKernelsError(
+        "Your space-kernels is older than the daemon's, and cannot serve files to its kernels.",
+        "Install the same release as the daemon has, then restart your Jupyter server.",
+    )
 
 
 def _lies_within(path: str, folder: str) -> bool:
@@ -150,14 +160,15 @@ class RemoteWorkspaces:
         except _BROKEN:
             raise no_answer() from None
 
-    async def plan(self, profile: Profile, launch: Launch, private: Sequence[str]) -> Share:
-        project = profile.workspace_root == "project"
-        request = Locate(launch.cwd, [*launch.private, *private], launch.environments, project)
-        location = await self._ask(launch.porter, request, Location, exactly=True)
-        if not _lies_within(launch.cwd, location.root):
+    async def locate(self, porter: str, wanted: Wanted) -> Location:
+        found = await self._ask(porter, Locate(*astuple(wanted)), Location, exactly=True)
+        if not found.real:
+            raise _too_old()
+        folder = found.home + wanted.cwd[1:] if wanted.cwd.startswith("~") else wanted.cwd
+        if not _lies_within(os.path.normpath(folder), found.root):
             raise no_answer()
-        check_mountable(PurePath(location.root))
-        return share_of(profile, location, launch.porter)
+        check_mountable(PurePath(found.root))
+        return found
 
     async def cwd(self, share: Share, wanted: str) -> str:
         folder = await self._ask(share.porter, Cwd(share, wanted), str, exactly=False)
@@ -165,25 +176,28 @@ class RemoteWorkspaces:
             raise no_answer()
         return folder
 
-    async def open_folder(self, share: Share) -> Channel:
+    async def open_folders(self, request: Serve) -> Channel:
         """A channel that is ready for workspace calls."""
-        channel = await self._open(share.porter)
+        channel = await self._open(request.share.porter)
         try:
             async with asyncio.timeout(PATIENCE_SECONDS):
-                await channel.ask(Serve(share), bool)
+                if await channel.ask(request, int | bool) != request.agent:
+                    raise _too_old()
         except BaseException:
             channel.close()
             raise
         return channel
 
-    async def serve(self, share: Share, connection: Connection) -> Files:
+    async def serve(
+        self, shares: Sequence[Share], agent: int, connection: Connection, tell: Tell
+    ) -> Files:
         """Raises if a server refuses the folder. With no server, the guest's calls wait for one."""
-        channel = None
-        if self.present(share.porter):
+        channel, request = None, Serve(shares[0], tuple(shares[1:]), agent)
+        if self.present(request.share.porter):
             with contextlib.suppress(*_BROKEN):
                 async with asyncio.timeout(BRIEF_SECONDS):
-                    channel = await self.open_folder(share)
-        return RemoteFiles(self, share, connection, channel)
+                    channel = await self.open_folders(request)
+        return RemoteFiles(self, request, connection, channel, tell)
 
 
 class RemoteFiles:
@@ -192,12 +206,13 @@ class RemoteFiles:
     def __init__(
         self,
         servers: RemoteWorkspaces,
-        share: Share,
+        request: Serve,
         connection: Connection,
         channel: Channel | None,
+        tell: Tell,
     ) -> None:
-        self._servers, self._share, self._connection = servers, share, connection
-        self._channel = channel
+        self._servers, self._request, self._connection = servers, request, connection
+        self._channel, self._tell = channel, tell
         self._unanswered: deque[list[bytes]] = deque()
         self._job: asyncio.Task[None] | None = None
         self._heard = 0.0  # when the last reply came, or the wait for one began
@@ -205,7 +220,7 @@ class RemoteFiles:
 
     @property
     def waiting(self) -> bool:
-        absent = not self._channel and not self._servers.present(self._share.porter)
+        absent = not self._channel and not self._servers.present(self._request.share.porter)
         silent = time.monotonic() - self._heard > PATIENCE_SECONDS
         return bool(self._unanswered) and (absent or silent)
 
@@ -224,7 +239,8 @@ class RemoteFiles:
             while self._take():
                 try:
                     await self._carry(await self._connected())
-                except SpaceKernelsError:  # the folder is no longer there
+                except SpaceKernelsError as error:  # the folder is no longer there
+                    self._tell(Notice("unavailable", self._request.share.root, detail=str(error)))
                     while self._unanswered:
                         self._reply([bytes([errno.ENOENT])])
                 except _BROKEN:
@@ -239,7 +255,7 @@ class RemoteFiles:
     async def _connected(self) -> Channel:
         if not self._channel or self._channel.ended:
             self._hang_up()
-            self._channel = await self._servers.open_folder(self._share)
+            self._channel = await self._servers.open_folders(self._request)
         return self._channel
 
     async def _carry(self, channel: Channel) -> None:
@@ -247,9 +263,19 @@ class RemoteFiles:
             channel.send(call)
         self._unanswered = deque(map(again, self._unanswered))  # they may take effect from now on
         while self._unanswered:
-            self._reply(await channel.receive())
+            reply = await channel.receive()
+            if self._request.agent > 1:
+                *reply, notices = reply
+                self._pass_on(notices)
+            self._reply(reply)
         if channel.has_unsent:  # which would pile up in our memory
             raise ValueError("the server answers calls that it has not read")
+
+    def _pass_on(self, notices: bytes) -> None:
+        if len(notices) > _LARGEST_NOTICES:
+            raise ValueError("the notices are too long")
+        for notice in fileserver.decode([notices], list[Notice]) if notices else ():
+            self._tell(notice)
 
     def _reply(self, reply: list[bytes]) -> None:
         self._unanswered.popleft()

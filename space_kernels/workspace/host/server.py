@@ -1,5 +1,6 @@
-"""Serves one host folder to one guest."""
+"""Opens one host folder for one guest."""
 
+import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,8 +12,31 @@ from space_kernels.workspace.rules import HostRules
 _MAX_LINKS = 40
 
 
+@contextlib.contextmanager
+def opening(root: Path, conceal: Sequence[Path]) -> Iterator[tuple[Path, list[bytes]]]:
+    """Gives the folder's real path, and the paths within it that must never show."""
+    root = Path(os.path.realpath(root))
+    top, concealed = os.fspath(root), []
+    for path in conceal:
+        places = list(_places(os.fspath(path)))
+        if is_beneath(top, places[-1]):
+            raise SpaceKernelsError(
+                f"The folder {root} is part of {path}, which a kernel may not see.",
+                'Use another folder, or set workspace = "none" in the profile.',
+            )
+        inside = (place for place in places if is_beneath(place, top))
+        concealed += [os.fsencode(place[len(top.rstrip("/")) :]) for place in inside]
+    try:
+        yield root, concealed
+    except OSError as error:
+        raise SpaceKernelsError(
+            f"The folder {root} cannot be opened: {error.strerror}.",
+            "Put the folder back, or use one that you can read.",
+        ) from error
+
+
 class WorkspaceServer(Folder):
-    """`handle` blocks and is for one thread. No state outlives a call, so servers can take turns.
+    """For version 1 of the agent. No state outlives a call, so servers can take turns.
 
     `show` lists the dot names that are visible. `conceal` lists host paths that never are.
     """
@@ -20,25 +44,9 @@ class WorkspaceServer(Folder):
     def __init__(
         self, root: Path, *, writable: bool, show: Sequence[str], conceal: Sequence[Path]
     ) -> None:
-        root = Path(os.path.realpath(root))
-        top, concealed = os.fspath(root), []
-        for path in conceal:
-            places = list(_places(os.fspath(path)))
-            if is_beneath(top, places[-1]):
-                raise SpaceKernelsError(
-                    f"The folder {root} is part of {path}, which a kernel may not see.",
-                    'Move the notebook elsewhere, or set workspace = "none" in the profile.',
-                )
-            inside = (place for place in places if is_beneath(place, top))
-            concealed += [os.fsencode(place[len(top.rstrip("/")) :]) for place in inside]
-        rules = HostRules(writable=writable, show=map(os.fsencode, show), conceal=concealed)
-        try:
+        with opening(root, conceal) as (root, concealed):
+            rules = HostRules(writable=writable, show=map(os.fsencode, show), conceal=concealed)
             super().__init__(root, rules)
-        except OSError as error:
-            raise SpaceKernelsError(
-                f"The folder {root} cannot be opened: {error.strerror}.",
-                "Put the folder back, or start a kernel in one that you can read.",
-            ) from error
 
 
 def is_beneath(path: str, folder: str) -> bool:

@@ -1,20 +1,27 @@
 """Decides which of a user's folders a kernel sees. It runs with that user's rights."""
 
+import contextlib
 import os
-from collections.abc import Callable, Iterable, Sequence
+import subprocess
+from collections.abc import Callable, Sequence
 from pathlib import Path, PurePath
+from typing import Literal
 
 import msgspec
 
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.workspace.host import off_limits
-from space_kernels.workspace.host.server import WorkspaceServer, is_beneath
+from space_kernels.workspace.host.keeping import KeepingFolder
+from space_kernels.workspace.host.names import KeepingRules
+from space_kernels.workspace.host.server import WorkspaceServer, is_beneath, opening
 
 # All hidden from the guest, which could otherwise move the root by making or removing one.
 _PROJECT_MARKERS = (".git", ".hg", ".jj", ".space-kernels-root")
 _GUEST_FOLDERS = ("/usr/bin", "/usr/lib", "/usr/share", "/usr/local/lib", "/var/lib", "/dev/shm")
 _GUEST_TREES = ("/bin", "/sbin", "/lib", "/etc", "/proc", "/sys", "/opt/space", "/run/space")
 _ENVIRONMENT_PARTS = ("bin", "etc", "include", "lib", "lib64", "share", "pyvenv.cfg")
+_LARGEST_GIT_IGNORE = 2**15
+Origin = Literal["workspace", "profile", "user"]
 
 
 def project_root(
@@ -29,12 +36,16 @@ def project_root(
     return folder
 
 
+def is_mountable(root: str) -> bool:
+    covers = any(is_beneath(each, root) for each in (*_GUEST_FOLDERS, *_GUEST_TREES))
+    return not covers and not any(is_beneath(root, tree) for tree in _GUEST_TREES)
+
+
 def check_mountable(root: PurePath) -> None:
-    covers = any(is_beneath(each, str(root)) for each in (*_GUEST_FOLDERS, *_GUEST_TREES))
-    if covers or any(is_beneath(str(root), tree) for tree in _GUEST_TREES):
+    if not is_mountable(str(root)):
         raise SpaceKernelsError(
             f"The folder {root} cannot be shared, as it would cover the guest's own system.",
-            'Start the kernel in another folder, or set workspace = "none" in the profile.',
+            'Use another folder, or set workspace = "none" in the profile.',
         )
 
 
@@ -52,7 +63,7 @@ def _rebased(path: str, old: str, new: str) -> str | None:
 
 
 class Share(msgspec.Struct, frozen=True):
-    """A kernel's workspace. The guest's side of it is fixed at the first start."""
+    """A folder that a kernel sees. The guest's path stays if the host's changes."""
 
     root: str  # in the guest, and on the host until the folder moves
     writable: bool
@@ -60,10 +71,21 @@ class Share(msgspec.Struct, frozen=True):
     conceal: tuple[str, ...]
     moved_to: str | None = None
     porter: str = ""  # on a system daemon, the one that planned it
+    origin: Origin = "workspace"
+    real: str = ""  # the root when it was planned, with its links followed
+    home: str = ""  # its user's, on the host
+    git_ignore: str = ""  # its user's global patterns, if the guest is shown git
 
     @property
     def on_host(self) -> str:
         return self.moved_to or self.root
+
+    def contains(self, path: str) -> bool:
+        return is_beneath(path, self.root)
+
+    def is_plainly_in(self, outer: "Share") -> bool:
+        below = self.root[len(outer.root) :]
+        return "/." not in below and self.real == outer.real + below
 
     def moved(self, old: str, new: str) -> "Share":
         """After the host renamed the folder `old`."""
@@ -79,6 +101,14 @@ class Share(msgspec.Struct, frozen=True):
             Path(self.on_host), writable=self.writable, show=self.show, conceal=conceal
         )
 
+    def open_keeping(self, inode_mark: int, tell: Callable[[str, bytes], None]) -> KeepingFolder:
+        show = map(os.fsencode, self.show)
+        with opening(Path(self.on_host), list(map(Path, self.conceal))) as (root, conceal):
+            rules = KeepingRules(
+                writable=self.writable, show=show, conceal=conceal, inode_mark=inode_mark
+            )
+            return KeepingFolder(root, rules, tell)
+
     def cwd(self, wanted: str) -> str:
         """The guest's name for a folder, which a client may know by its old name or its new."""
         for known_as in (self.on_host, self.root):
@@ -87,16 +117,45 @@ class Share(msgspec.Struct, frozen=True):
         return self.root
 
 
+class Wanted(msgspec.Struct, frozen=True):
+    """A folder to locate."""
+
+    cwd: str  # it may start with ~
+    private: list[str]
+    environments: list[str]
+    project: bool
+    must_open: bool = False
+    with_git: bool = False
+
+
 class Location(msgspec.Struct, frozen=True):
     root: str
     conceal: tuple[str, ...]
+    # Version 1 of the file server gives none of these.
+    real: str = ""  # the root, with its links followed
+    home: str = ""
+    git_ignore: str = ""
 
 
-def locate(
-    cwd: str, private: Iterable[str], environments: Iterable[str], *, project: bool
-) -> Location:
-    root = project_root(Path(cwd), Path.home()) if project else Path(cwd)
+def _global_git_ignore() -> str:
+    """Without it, the guest's git would add files that the host's leaves out."""
+    named = b""
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        command = ["git", "config", "--path", "core.excludesFile"]
+        named = subprocess.run(command, cwd="/", capture_output=True, timeout=10).stdout.strip()
+    usual = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "git/ignore")
+    with contextlib.suppress(OSError), open(named or usual, "rb") as file:
+        return os.fsdecode(file.read(_LARGEST_GIT_IGNORE))
+    return ""
+
+
+def locate(wanted: Wanted) -> Location:
+    home, folder = Path.home(), Path(os.path.normpath(os.path.expanduser(wanted.cwd)))
+    root = project_root(folder, home) if wanted.project else folder
     check_mountable(root)
-    prefixes = {*environments, *off_limits.python_environments()}
-    hidden = concealed(root.resolve(), sorted(set(private)), sorted(prefixes))
-    return Location(str(root), tuple(map(str, hidden)))
+    prefixes, real = {*wanted.environments, *off_limits.python_environments()}, root.resolve()
+    hidden = tuple(map(str, concealed(real, sorted(set(wanted.private)), sorted(prefixes))))
+    if wanted.must_open:
+        Share(str(root), False, (), hidden).open().close()
+    git_ignore = _global_git_ignore() if wanted.with_git else ""
+    return Location(str(root), hidden, str(real), str(home), git_ignore)

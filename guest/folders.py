@@ -1,0 +1,129 @@
+"""Shows the host's folders in the guest, each at its own path.
+
+A mount begins at the first directory that would exist only to lead to a folder. The host refuses
+writes there, so nothing that was meant for the host can end up on the guest's disk.
+"""
+
+import contextlib
+import functools
+import os
+import stat
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path, PurePath
+
+from guest.loop import Loop
+from guest.mount.protocol import READAHEAD
+from guest.mount.session import FuseSession, mount_options
+from guest.mounting import MS_NODEV, MS_NOSUID, bind, mount, unmount
+
+_HOME = "/root"
+_GUESTS_OWN = (_HOME, "/tmp", "/var/tmp")
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return (path + "/").startswith(folder + "/")
+
+
+def top_of(folder: str, is_vacant: Callable[[str], bool]) -> str:
+    """Where the mount that shows a folder begins."""
+    path = ""
+    for name in folder.split("/")[1:]:
+        path += "/" + name
+        if is_vacant(path) and not (path in _GUESTS_OWN or path.startswith(_HOME + "/.")):
+            break
+    return path
+
+
+class Folders:
+    """Nothing here may touch a path within a mount: the agent would wait for itself."""
+
+    def __init__(self, loop: Loop, session: FuseSession, root: str) -> None:
+        self._loop, self._session, self._root = loop, session, root
+        self._tops: dict[str, tuple[int, list[str]]] = {}  # its device, and directories made for it
+        self._links: dict[str, str] = {}
+        self._git_ignore = ""
+        self._unused = [self._new_mount()]
+
+    def show(self, roots: Sequence[str], links: Mapping[str, str], git_ignore: str) -> None:
+        """Shows just these. `links` go in the guest's home, by paths relative to it."""
+        for top in sorted(self._tops):
+            if not (any(_is_within(root, top) for root in roots) or self._is_covered(top)):
+                self._unbind(top)
+        is_first = not self._tops
+        for root in sorted(roots):
+            if not any(_is_within(root, top) for top in self._tops):
+                self._bind(top_of(root, functools.partial(self._is_vacant, is_first)))
+        self._session.show(map(os.fsencode, roots))
+        if links != self._links:
+            self._link(links)
+        if git_ignore != self._git_ignore and (file := self._in_home(".config/git/ignore")):
+            with contextlib.suppress(OSError):
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.unlink(missing_ok=True)
+                file.write_bytes(os.fsencode(git_ignore))
+                self._git_ignore = git_ignore
+
+    def _is_covered(self, path: str) -> bool:
+        return any(_is_within(os.path.dirname(path), top) for top in self._tops)
+
+    def _is_vacant(self, may_follow_links: bool, path: str) -> bool:
+        try:
+            mode = os.lstat(self._root + path).st_mode
+        except FileNotFoundError:
+            return True
+        if stat.S_ISLNK(mode) and not may_follow_links:
+            raise OSError(f"{path} is a symbolic link in the kernel")
+        with os.scandir(self._root + path) as entries:
+            return not stat.S_ISLNK(mode) and next(entries, None) is None
+
+    def _new_mount(self) -> int:
+        device = os.open("/dev/fuse", os.O_RDWR | os.O_NONBLOCK)
+        place = f"/mnt/folders/{device}"
+        mount("workspace", place, "fuse", mount_options(device), MS_NOSUID | MS_NODEV)
+        # INIT can only lower the readahead, from 128 KiB.
+        mounts = map(bytes.split, Path("/proc/self/mountinfo").read_bytes().splitlines())
+        number = {fields[4]: fields[2] for fields in mounts}[place.encode()].decode()
+        Path("/sys/class/bdi", number, "read_ahead_kb").write_text(str(READAHEAD >> 10))
+        self._session.point(device, b"")
+        self._loop.watch(device, functools.partial(self._session.on_readable, device))
+        return device
+
+    def _bind(self, top: str) -> None:
+        made, missing = [], self._root + top
+        while not os.path.lexists(missing):
+            made.append(missing)
+            missing = os.path.dirname(missing)
+        self._unused = self._unused or [self._new_mount()]
+        self._session.point(self._unused[-1], os.fsencode(top))
+        bind(f"/mnt/folders/{self._unused[-1]}", self._root + top)
+        self._tops[top] = self._unused.pop(), made
+
+    def _unbind(self, top: str) -> None:
+        device, made = self._tops.pop(top)
+        unmount(self._root + top)
+        self._unused.append(device)
+        with contextlib.suppress(OSError):
+            for directory in made:
+                os.rmdir(directory)
+
+    def _in_home(self, name: str) -> Path | None:
+        """None if the way there could lead into a mount."""
+        path = PurePath(_HOME, name)
+        for each in (*reversed(path.parents), path):
+            if str(each) in self._tops or (each != path and os.path.islink(f"{self._root}{each}")):
+                return None
+        return Path(self._root + str(path))
+
+    def _link(self, links: Mapping[str, str]) -> None:
+        """What the user has put in a link's place stays."""
+        for name in self._links:
+            if (link := self._in_home(name)) and link.is_symlink():
+                link.unlink()
+        for name, target in links.items():
+            if link := self._in_home(name):
+                with contextlib.suppress(OSError):
+                    link.rmdir()
+                with contextlib.suppress(OSError):
+                    link.parent.mkdir(parents=True, exist_ok=True)
+                    link.symlink_to(target)
+        self._links = dict(links)
