@@ -13,10 +13,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
+import psutil
+
 from space_kernels.base import files
 from space_kernels.base.paths import SYSTEM_VARIABLE, Paths
 from space_kernels.client.daemon import SOCKET_VARIABLE, Client
 from space_kernels.provisioner import launch_request
+from tests.support.events import wait_for_exit
 from tests.support.host import SMALL, Host, running_host
 from tests.support.notebook import Frontend
 
@@ -141,6 +144,21 @@ class SystemHost(Host):
     def close(self):
         self.stop_kernels()
         super().close()
+
+
+def file_servers(system):
+    return [
+        each
+        for each in psutil.process_iter(["cmdline", "environ"])
+        if "space_kernels.fileserver.main" in (each.info["cmdline"] or ())
+        and (each.info["environ"] or {}).get(SOCKET_VARIABLE) == str(system.paths.public_socket)
+    ]
+
+
+def kill_file_servers(system):
+    for file_server in file_servers(system):
+        file_server.kill()
+        wait_for_exit(file_server.pid)
 
 
 def _link_or_copy(source, target):

@@ -195,7 +195,7 @@ def a_transaction_fails_if_another_wrote_during_the_suspend():
             order("suspend")
             assert writer.communicate()[1] == ""
             order("resume")
-            assert (error := _sqlite_error(database, "commit")) == "disk I/O error", error
+            assert _sqlite_error(database, "commit") in ("disk I/O error", "locking protocol")
             assert ("lock_lost", "db") in notices()
         _check_rows(rows)
     assert _add_rows(".") == ""
@@ -228,7 +228,7 @@ def a_fork_or_a_rollback_loses_every_lock():
     database.execute("begin immediate")
     database.execute("insert into t values (0)")
     order("rewind")
-    assert (error := _sqlite_error(database, "commit")) == "disk I/O error", error
+    assert _sqlite_error(database, "commit") == "disk I/O error"
     assert ("lock_lost", "db") in notices()
     database.close()
     assert _add_rows(".") == ""

@@ -113,11 +113,12 @@ def test_nothing_outside_the_folder_is_reached_and_no_trap_is_left(guest, tmp_pa
         f"os.symlink({str(secret)!r}, 'trap'); Path('tool').touch(); os.chmod('tool', 0o6755)"
     )
 
-    assert sorted(os.listdir(guest.here)) == ["tool", "way-out"]
+    assert sorted(os.listdir(guest.here)) == [".space-kernels", "tool", "way-out"]
+    assert not [each for each in (guest.here / ".space-kernels").iterdir() if each.is_symlink()]
     assert stat.S_IMODE((guest.here / "tool").stat().st_mode) == 0o755
 
 
-def test_the_hosts_dot_entries_are_hidden_and_the_guests_stay_in_the_guest(guest):
+def test_the_hosts_dot_entries_are_hidden_and_the_guests_are_kept_apart(guest):
     (guest.here / ".env").write_text("TOKEN=1")
     assert guest.value("(os.listdir(), os.path.exists('.env'))") == ([], False)
 
@@ -126,10 +127,8 @@ def test_the_hosts_dot_entries_are_hidden_and_the_guests_stay_in_the_guest(guest
         "Path('.draft').write_text('done'); os.rename('.draft', 'final')"
     )
 
-    assert {p.name: p.read_text() for p in guest.here.iterdir()} == {
-        ".env": "TOKEN=1",
-        "final": "done",
-    }
+    assert sorted(os.listdir(guest.here)) == [".env", ".space-kernels", "final"]
+    assert [(guest.here / name).read_text() for name in (".env", "final")] == ["TOKEN=1", "done"]
 
 
 @pytest.mark.slow("firecracker")

@@ -9,24 +9,24 @@ import sys
 import tempfile
 from pathlib import Path
 
-import psutil
 import pytest
 
 from space_kernels.client.daemon import SOCKET_VARIABLE
 from tests.support.cache import REPOSITORY
-from tests.support.events import wait_for_exit, wait_in_folder
+from tests.support.events import wait_in_folder
+from tests.support.system import file_servers, kill_file_servers
 
 UID = 1  # `daemon`, which is also `ada`
 
 
 class Visitor:
     def __init__(self, system, home):
-        self.home = home
-        self._socket = str(system.paths.public_socket)
+        self.home, self._system = home, system
+        socket = str(system.paths.public_socket)
         self.process = subprocess.Popen(
             [sys.executable, "-m", "tests.end_to_end.system.visitor", str(UID), self.home],
             cwd=REPOSITORY,
-            env={"HOME": str(self.home), "PATH": os.defpath, SOCKET_VARIABLE: self._socket},
+            env={"HOME": str(self.home), "PATH": os.defpath, SOCKET_VARIABLE: socket},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -36,26 +36,13 @@ class Visitor:
         print(json.dumps(expression), file=self.process.stdin, flush=True)
         return json.loads(self.process.stdout.readline())
 
-    def file_servers(self):
-        return [
-            each
-            for each in psutil.process_iter(["cmdline", "environ"])
-            if "space_kernels.fileserver.main" in (each.info["cmdline"] or ())
-            and (each.info["environ"] or {}).get(SOCKET_VARIABLE) == self._socket
-        ]
-
     def kill(self):
         with self.process:
             self.process.kill()
 
-    def kill_file_servers(self):
-        for file_server in self.file_servers():
-            file_server.kill()
-            wait_for_exit(file_server.pid)
-
     def close(self):
         self.kill()
-        self.kill_file_servers()
+        kill_file_servers(self._system)
 
 
 @pytest.fixture
@@ -69,19 +56,19 @@ def visit(system, ada):
 def test_a_client_keeps_one_file_server_with_its_own_uid_which_outlives_it(system, visit):
     visitor = visit()
     visitor("(first := Notebook('python'), Notebook('python'))")
-    (file_server,) = visitor.file_servers()
+    (file_server,) = file_servers(system)
     assert file_server.uids().real == UID
 
-    visitor.kill_file_servers()
+    kill_file_servers(system)
     assert visitor("first.manager.is_alive()")
-    (file_server,) = visitor.file_servers()
+    (file_server,) = file_servers(system)
 
     system.daemon.kill()  # the plain agent cannot be suspended
     system.daemon.wait()
     system.start_daemon()
     assert visitor("Notebook('python').value('6 * 7')") == 42
     visitor.kill()
-    assert visitor.file_servers() == [file_server]
+    assert file_servers(system) == [file_server]
 
 
 @pytest.mark.lanes("process")
@@ -108,10 +95,15 @@ def test_a_cell_has_the_users_files_and_rights_and_outlasts_the_server_and_its_c
 ):
     visitor = visit()
     kernel = visitor("(kernel := Notebook('python', space={'lasting': True})).id")
-    (file_server,) = visitor.file_servers()
+    (file_server,) = file_servers(system)
     inside = Path(f"/proc/{file_server.pid}/root{visitor.home}")
 
     assert visitor("kernel.attempt('open(\"roots\").read()').error") == "PermissionError"
+    (locked := visitor.home.with_name(visitor.home.name + "-locked")).mkdir(0o700)
+    try:
+        assert "ermission denied" in visitor(f"refusal_to_share(kernel, {str(locked)!r})")
+    finally:
+        locked.rmdir()
     cell = (
         "import os, time\n"
         "for step in ('second', 'third'):\n"
@@ -128,7 +120,7 @@ def test_a_cell_has_the_users_files_and_rights_and_outlasts_the_server_and_its_c
 
     with contextlib.closing(ada.open("watch")) as news:
         news.result()
-        visitor.kill_file_servers()
+        kill_file_servers(system)
         while (line := news.poll()) is None or line["action"] != "suspended":
             assert not news.ended
             if line is None:

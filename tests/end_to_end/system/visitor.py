@@ -11,15 +11,26 @@ import os
 import sys
 from pathlib import Path
 
+from space_kernels import SpaceKernelsError
 from space_kernels.client.daemon import Client
 from space_kernels.config import kernelspecs
+from space_kernels.provisioner import launch_request
 from tests.fileserver.container import move_in
 from tests.support.notebook import Notebook
+
+
+def refusal_to_share(notebook, folder):
+    launch = launch_request(Client(), None, {})
+    try:
+        Client().call("share", kernel=notebook.id, folder=folder, launch=launch)
+    except SpaceKernelsError as error:
+        return error
 
 
 def serve():
     kernelspecs.install(Client().call("kernelspecs"))
     names = {"Client": Client, "Notebook": Notebook, "Path": Path, "os": os}
+    names["refusal_to_share"] = refusal_to_share
     gc.disable()  # collecting a client that was never closed can hang in ZMQ
     for line in sys.stdin:
         print(json.dumps(eval(json.loads(line), names), default=str), flush=True)
