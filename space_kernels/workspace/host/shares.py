@@ -156,6 +156,7 @@ def locate(wanted: Wanted) -> Location:
     prefixes, real = {*wanted.environments, *off_limits.python_environments()}, root.resolve()
     hidden = tuple(map(str, concealed(real, sorted(set(wanted.private)), sorted(prefixes))))
     if wanted.must_open:
-        Share(str(root), False, (), hidden).open().close()
+        with opening(root, list(map(Path, hidden))):
+            os.scandir(root).close()
     git_ignore = _global_git_ignore() if wanted.with_git else ""
     return Location(str(root), hidden, str(real), str(home), git_ignore)
