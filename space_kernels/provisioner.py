@@ -32,6 +32,14 @@ def launch_request(
     return calls.Launch(folder, dict(env), private, pythons, client.file_server_name, zone)
 
 
+def share_request(
+    client: Client, kernel: str, folder: str | os.PathLike[str], *, write: bool, cwd: str = "."
+) -> calls.Share:
+    """A relative `folder` starts from `cwd`."""
+    path = os.fspath(folder) if isinstance(folder, os.PathLike) else folder
+    return calls.Share(kernel, path, launch_request(client, cwd, {}), write)
+
+
 class SpaceProvisioner(KernelProvisionerBase):
     profile = Unicode("python", config=True, help="The profile in config.toml to run.")
 

@@ -15,7 +15,7 @@ import { mention, nextCheckpointName } from "./format";
 import { SpaceKernel } from "./kernel";
 
 /** A dialog, since a notification cuts off a long message, and with it the fix. */
-async function reportingFailure(title: string, work: () => Promise<unknown>): Promise<void> {
+export async function reportingFailure(title: string, work: () => Promise<unknown>): Promise<void> {
   try {
     await work();
   } catch (error) {

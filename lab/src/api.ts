@@ -28,6 +28,14 @@ export interface Blocked {
   count: number;
 }
 
+export interface Folder {
+  path: string;
+  write: boolean;
+  /** If not, the kernel has only tried to use it. */
+  shared: boolean;
+  refusal: string | null;
+}
+
 const NO_EXTENSION =
   "This Jupyter server does not run the space-kernels extension. " +
   "Check `jupyter server extension list`, and restart the server.";
@@ -49,6 +57,10 @@ export class KernelApi {
 
   async blocked(): Promise<Blocked[]> {
     return (await this.request<{ blocked: Blocked[] }>("GET", "egress")).blocked;
+  }
+
+  folders(): Promise<Folder[]> {
+    return this.request("GET", "folders");
   }
 
   suspend(): Promise<Description> {
@@ -73,6 +85,10 @@ export class KernelApi {
 
   allow(rule: string): Promise<void> {
     return this.request("POST", "egress", { allow: rule });
+  }
+
+  share(folder: string, write: boolean): Promise<{ path: string }> {
+    return this.request("POST", "folders", { folder, write });
   }
 
   private async request<T>(method: string, route: string, body?: object): Promise<T> {

@@ -5,6 +5,7 @@ import { INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
 
 import * as actions from "./actions";
 import { State } from "./api";
+import { shareAnother } from "./folders";
 import { SpaceKernel } from "./kernel";
 import { SpaceKernels } from "./kernels";
 
@@ -13,6 +14,7 @@ export const Commands = {
   resume: "space-kernels:resume",
   checkpoint: "space-kernels:checkpoint",
   fork: "space-kernels:fork",
+  share: "space-kernels:share",
   showPanel: "space-kernels:show-panel",
 };
 
@@ -71,5 +73,10 @@ export function addKernelCommands(
     label: "Fork Kernel into New Notebook",
     caption: "Open a copy of this notebook on a copy of its kernel",
     run: (kernel, notebook) => actions.fork(kernel, notebook, commands),
+  });
+  add(Commands.share, {
+    label: "Share Folder with Kernel…",
+    caption: "Let the kernel see one more folder",
+    run: shareAnother,
   });
 }

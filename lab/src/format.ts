@@ -22,6 +22,12 @@ export function mention({ name, created }: Snapshot): string {
   return name ? `“${name}” of ${formatTime(created)}` : `the snapshot of ${formatTime(created)}`;
 }
 
+/** Spells out what would not show, or would reorder the text around it. */
+export function plainly(text: string): string {
+  const unseen = /(?! )[\p{C}\p{Z}\p{Default_Ignorable_Code_Point}]| (?= |$)/gu;
+  return text.replace(unseen, (found) => `\\u{${found.codePointAt(0)?.toString(16)}}`);
+}
+
 export function nextCheckpointName(snapshots: Snapshot[]): string {
   const numbers = snapshots.map(({ name }) => Number(name?.match(/^checkpoint-(\d+)$/)?.[1] ?? 0));
   return `checkpoint-${Math.max(0, ...numbers) + 1}`;

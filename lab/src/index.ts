@@ -4,6 +4,7 @@ import { INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
 
 import { addKernelCommands, Commands } from "./commands";
 import { subscribe } from "./events";
+import { offerToShare } from "./folders";
 import { SpaceKernels } from "./kernels";
 import { KernelPanel } from "./panel";
 import { createToolbarItem } from "./toolbar";
@@ -24,6 +25,7 @@ const plugin: JupyterFrontEndPlugin<void> = {
     const { commands, shell, serviceManager } = app;
     const kernels = new SpaceKernels(notebooks, serviceManager);
     subscribe(serviceManager.serverSettings, kernels);
+    kernels.folderWanted.connect((_, kernel) => offerToShare(kernel));
 
     const panel = new KernelPanel(notebooks, kernels, commands);
     shell.add(panel, "right", { rank: 200 });

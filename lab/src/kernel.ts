@@ -1,4 +1,4 @@
-import { Blocked, Description, KernelApi, Snapshot } from "./api";
+import { Blocked, Description, Folder, KernelApi, Snapshot } from "./api";
 import { Remote } from "./remote";
 
 /** What the page knows of one microVM kernel. */
@@ -6,6 +6,7 @@ export class SpaceKernel {
   readonly description: Remote<Description>;
   readonly snapshots: Remote<Snapshot[]>;
   readonly blocked: Remote<Blocked[]>;
+  readonly folders: Remote<Folder[]>;
   /** What this page is waiting for, such as "Suspending". */
   activity: string | null = null;
 
@@ -16,6 +17,7 @@ export class SpaceKernel {
     this.description = new Remote(() => api.describe(), onChanged);
     this.snapshots = new Remote(() => api.snapshots(), onChanged);
     this.blocked = new Remote(() => api.blocked(), onChanged);
+    this.folders = new Remote(() => api.folders(), onChanged);
   }
 
   get isReady(): boolean {
@@ -23,7 +25,8 @@ export class SpaceKernel {
   }
 
   async refresh(): Promise<void> {
-    await Promise.all([this.description, this.snapshots, this.blocked].map((it) => it.refresh()));
+    const parts = [this.description, this.snapshots, this.blocked, this.folders];
+    await Promise.all(parts.map((it) => it.refresh()));
   }
 
   async perform<T>(activity: string, work: (api: KernelApi) => Promise<T>): Promise<T> {

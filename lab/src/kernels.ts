@@ -15,6 +15,7 @@ function connectionOf(notebook: NotebookPanel | null): Kernel.IKernelConnection 
 /** The microVM kernels of the open notebooks, kept up to date. */
 export class SpaceKernels implements Subscriber {
   readonly changed = new Signal<this, void>(this);
+  readonly folderWanted = new Signal<this, SpaceKernel>(this);
   private byId = new Map<string, SpaceKernel>();
 
   constructor(
@@ -35,7 +36,11 @@ export class SpaceKernels implements Subscriber {
 
   onEvent(id: string, action: string): void {
     const kernel = this.byId.get(id);
-    void (action === "blocked" ? kernel?.blocked : kernel)?.refresh();
+    if (kernel && action === "folder_wanted") {
+      void kernel.folders.refresh().then(() => this.folderWanted.emit(kernel));
+    } else {
+      void (action === "blocked" ? kernel?.blocked : kernel)?.refresh();
+    }
   }
 
   onConnected(): void {

@@ -7,6 +7,7 @@ import * as React from "react";
 
 import { checkpoint, fork } from "./actions";
 import { BlockedConnections } from "./blocked";
+import { Folders } from "./folders";
 import { kernelIcon } from "./icons";
 import { SpaceKernel } from "./kernel";
 import { SpaceKernels } from "./kernels";
@@ -62,6 +63,7 @@ export class KernelPanel extends SidePanel {
       />
     ));
     this.addSection("Blocked connections", (kernel) => <BlockedConnections kernel={kernel} />);
+    this.addSection("Folders", (kernel) => <Folders kernel={kernel} />);
 
     const showSections = () => this.content.setHidden(!this.kernel);
     kernels.changed.connect(showSections, this);

@@ -7,7 +7,17 @@ from typing import Any
 import click
 
 from space_kernels.base.paths import SYSTEM_VARIABLE
-from space_kernels.cli import daemon, doctor, images, kernels, network, run, setup, snapshots
+from space_kernels.cli import (
+    daemon,
+    doctor,
+    folders,
+    images,
+    kernels,
+    network,
+    run,
+    setup,
+    snapshots,
+)
 from space_kernels.cli.terminal import say, warn
 from space_kernels.client.daemon import log
 from space_kernels.errors import SpaceKernelsError
@@ -40,6 +50,7 @@ class _Commands(click.Group):
         daemon.daemon,
         images.image,
         *kernels.COMMANDS,
+        *folders.COMMANDS,
         *snapshots.COMMANDS,
         *network.COMMANDS,
     ],

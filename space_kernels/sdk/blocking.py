@@ -77,6 +77,7 @@ class Kernel:
     pause = _method(AsyncKernel.pause)
     suspend = _method(AsyncKernel.suspend)
     resume = _method(AsyncKernel.resume)
+    share = _method(AsyncKernel.share)
     checkpoint = _method(AsyncKernel.checkpoint)
     snapshots = _method(AsyncKernel.snapshots)
     rollback = _method(AsyncKernel.rollback)

@@ -17,7 +17,7 @@ from typing import Any, ParamSpec, Self, cast
 from space_kernels.client.daemon import Client, warn_once
 from space_kernels.errors import BadInput, SpaceKernelsError
 from space_kernels.protocol import calls
-from space_kernels.provisioner import launch_request
+from space_kernels.provisioner import launch_request, share_request
 from space_kernels.sdk.execution import Execution, OnOutput
 from space_kernels.sdk.limits import Workspace, limits
 from space_kernels.sdk.managers import BorrowingManager
@@ -136,6 +136,11 @@ class AsyncKernel:
 
     async def resume(self) -> None:
         await self._remote.ask(calls.Resume(self.id))
+
+    async def share(self, folder: str | os.PathLike[str], write: bool = False) -> str:
+        """Let the kernel read one more of the host's folders. Returns its path in the kernel."""
+        remote = self._remote
+        return await remote.ask(share_request(remote.client, self.id, folder, write=write))
 
     async def checkpoint(self, name: str | None = None) -> Snapshot:
         """Take a snapshot. One with a name is not thinned out, and outlives the kernel."""

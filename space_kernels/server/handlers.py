@@ -13,6 +13,7 @@ from tornado import web
 from space_kernels.client.daemon import Client
 from space_kernels.errors import BadInput, NotFound, NotPermitted, SpaceKernelsError
 from space_kernels.protocol import calls
+from space_kernels.provisioner import share_request
 from space_kernels.server import models
 from space_kernels.server.forks import Conflict, Forks
 from space_kernels.server.kernels import Kernels
@@ -147,6 +148,20 @@ class Egress(Route):
         self.finish()
 
 
+class Folders(Route):
+    @_guarded
+    async def get(self, kernel_id: str) -> None:
+        self.answer(msgspec.to_builtins(await self.ask(calls.Folders(kernel_id))))
+
+    @_guarded
+    @_needs("read", "contents")
+    @_needs("write", "contents")
+    async def post(self, kernel_id: str) -> None:
+        wanted, root = self.body(models.Share), self._kernels.root_dir
+        call = share_request(self._client, kernel_id, wanted.folder, write=wanted.write, cwd=root)
+        self.answer({"path": await self.ask(call)})
+
+
 class Description(Route):
     @_guarded
     async def get(self) -> None:
@@ -163,5 +178,6 @@ ROUTES: dict[str, type[Route]] = {
     f"{_KERNEL}/rollback": Rollback,
     f"{_KERNEL}/fork": Fork,
     f"{_KERNEL}/egress": Egress,
+    f"{_KERNEL}/folders": Folders,
     r"openapi\.yaml": Description,
 }

@@ -36,6 +36,11 @@ class RuleChange(Request):
             raise ValueError("Expected either `allow` or `deny`")
 
 
+class Share(Request):
+    folder: str
+    write: bool = False
+
+
 def _time(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")
 

@@ -181,6 +181,39 @@ paths:
         "403": {$ref: "#/components/responses/Forbidden"}
         "404": {$ref: "#/components/responses/NotFound"}
         "500": {$ref: "#/components/responses/Failed"}
+  /kernels/{id}/folders:
+    parameters: [{$ref: "#/components/parameters/id"}]
+    get:
+      operationId: listFolders
+      summary: List the folders that a kernel sees, and those that its notices have named
+      responses:
+        "200":
+          description: Those that it sees, and then the others, oldest first.
+          content:
+            application/json:
+              schema: {type: array, items: {$ref: "#/components/schemas/Folder"}}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "500": {$ref: "#/components/responses/Failed"}
+    post:
+      operationId: share
+      summary: Let a kernel see one more folder
+      description: Also needs `read` and `write` on `contents`.
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/Share"}
+      responses:
+        "200":
+          description: The kernel sees it.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Shared"}
+        "400": {$ref: "#/components/responses/BadInput"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "500": {$ref: "#/components/responses/Failed"}
   /openapi.yaml:
     get:
       operationId: getDescription
@@ -299,6 +332,26 @@ components:
         rule: {type: [string, "null"], description: The rule that would allow it.}
         allowable: {type: boolean, description: The profile lets this user add that rule.}
         count: {type: integer}
+    Folder:
+      type: object
+      required: [path, write, shared, refusal]
+      properties:
+        path: {type: string, description: "The guest may have chosen it, so show it only as text."}
+        write: {type: boolean}
+        shared: {type: boolean, description: "If false, the kernel has only tried to use it."}
+        refusal: {type: [string, "null"], description: Why this user cannot share it.}
+    Share:
+      type: object
+      additionalProperties: false
+      required: [folder]
+      properties:
+        folder: {type: string, description: "Absolute, or from `~`, or from the server's root."}
+        write: {type: boolean, default: false}
+    Shared:
+      type: object
+      required: [path]
+      properties:
+        path: {type: string, description: The folder's path in the kernel.}
     RuleChange:
       type: object
       additionalProperties: false

@@ -117,9 +117,22 @@ def test_a_fork_needs_the_rights_to_files_and_sessions_too(api, kernel, right):
     api("POST", f"{kernel}/fork", status=403, headers={"Refuse": right})
 
 
+def test_sharing_needs_the_rights_to_files_and_starts_from_the_servers_root(api, server, kernel):
+    (data := server.root / "data").mkdir()
+    for right in ("read contents", "write contents"):
+        api("POST", f"{kernel}/folders", {"folder": "data"}, 403, headers={"Refuse": right})
+
+    assert api("POST", f"{kernel}/folders", {"folder": "data"}) == {"path": str(data)}
+    assert [(each["path"], each["write"]) for each in api("GET", f"{kernel}/folders")] == [
+        (str(server.root / "work"), True),
+        (str(data), False),
+    ]
+
+
 def test_routes_reach_only_this_servers_microvm_kernels(api, server, page, start):
     local = server.open("local.ipynb", "python3")
     bodies = {"rollback": {"snapshot": "a"}, "egress": {"deny": "a.test"}}
+    bodies |= {"folders": {"folder": "work"}}
 
     for other in (local.id, start("small").id, page.id[:8], "100%25"):
         for method, path in (each for each in OPERATIONS if "{id}" in each[1]):
@@ -145,6 +158,9 @@ def test_routes_reach_only_this_servers_microvm_kernels(api, server, page, start
         ("fork", b'{"path": "work/../../b.ipynb"}', 400, "below the server's root"),
         ("fork", b'{"path": "work"}', 400, ".ipynb"),
         ("fork", b'{"path": "absent/b.ipynb"}', 404, "no folder 'absent'"),
+        ("folders", b"{}", 400, "`folder`"),
+        ("folders", b'{"folder": ""}', 400, "folder"),
+        ("folders", b'{"folder": "work", "write": "no"}', 400, "Expected `bool`"),
         ("egress", b"{}", 400, "either"),
         ("egress", b'{"allow": "a.test", "deny": "a.test"}', 400, "either"),
         ("egress", b'{"allow": "a.test:port"}', 400, "port"),

@@ -77,6 +77,7 @@ class Lab:
         self.panel = page.get_by_role("region", name="Kernel Snapshots and Network")
         self.snapshots = self.panel.get_by_role("list", name="Snapshots").get_by_role("listitem")
         self.blocked = self.panel.get_by_role("list", name="Blocked").get_by_role("listitem")
+        self.folders = self.panel.get_by_role("list", name="Folders").get_by_role("listitem")
         self.dialog = page.locator(".jp-Dialog")
 
     def _note_error(self, error):

@@ -20,14 +20,25 @@ may_allow = ["allowed.test"]
 """
 FETCH = "import os; os.system('curl -sf -o /dev/null http://{}/') == 0"
 MARKUP = "<img src=x onerror=alert(1)>"
+ODD = f"{MARKUP}\u202e"
 
 
 @pytest.fixture(scope="module")
-def lab(host, tmp_path_factory):
+def beside(tmp_path_factory):
+    """Holds the server's root, and the folders that a kernel is not shown."""
+    folder = tmp_path_factory.mktemp("lab")
+    for name in ("root", "out", "closed", f"open/{ODD}"):
+        (folder / name).mkdir(parents=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def lab(host, beside):
     """One page for all, since it takes long to load. Each test leaves work.ipynb in front."""
-    with host.also(GUARDED):
+    may_share = f'may_share = ["{beside}/open", {{ path = "{beside}/out", write = true }}]\n'
+    with host.also(GUARDED + may_share):
         host.client.call("prepare", profile="guarded")
-        with running_lab(host, tmp_path_factory.mktemp("lab"), base_url="/user/a/") as lab:
+        with running_lab(host, beside / "root", base_url="/user/a/") as lab:
             lab.open("work.ipynb", "space-guarded")
             lab.show_panel()
             yield lab
@@ -72,6 +83,37 @@ def test_a_blocked_connection_can_be_allowed_only_where_the_profile_permits(lab)
     expect(lab.blocked.filter(has_text="allowed.test")).to_have_count(0)
     expect(lab.panel.locator(":focus")).to_have_count(1)
     assert lab.value(FETCH.format("allowed.test")) == "True"
+
+
+def test_a_notice_leads_to_sharing_a_folder_where_the_profile_permits(lab, beside):
+    (beside / "open" / ODD / "x.csv").write_text("41")
+    read = f"int(open({f'../open/{ODD}/x.csv'!a}).read())"
+    shown = f"{beside}/open/{MARKUP}\\u{{202e}}"
+
+    expect(lab.run("open('../closed/r.csv', 'w')")).to_contain_text("does not let you share")
+    closed = lab.folders.filter(has_text="/closed")
+    expect(closed).to_contain_text("does not let you share")
+    expect(closed.get_by_role("button")).to_have_count(0)
+
+    expect(lab.run(read)).to_contain_text("outside the folders that this kernel sees")
+    lab.page.get_by_role("alert").get_by_role("button", name="Share…").click()
+    expect(lab.dialog).to_contain_text("Let the kernel read this folder?")
+    lab.page.keyboard.press("Enter")  # which declines
+    lab.folders.get_by_role("button", name=f"Share {shown}").click()
+    expect(lab.dialog.locator("code")).to_have_text(shown)
+    with lab.posting("folders"):
+        lab.answer("Share")
+    expect(lab.folders.filter(has_text=shown)).to_contain_text("The kernel can read it.")
+    assert lab.value(read) == "41"
+
+    lab.menu("Kernel", "Share Folder with Kernel…").click()
+    lab.dialog.get_by_label("Folder", exact=True).fill("../out")
+    lab.dialog.get_by_text("Let it write there too").click()
+    with lab.posting("folders"):
+        lab.answer("Share")
+    lab.run("open('../out/r.csv', 'w').close()")
+    assert (beside / "out/r.csv").exists()
+    expect(lab.page.locator("img[src=x]")).to_have_count(0)
 
 
 def test_the_keyboard_is_enough(lab):
