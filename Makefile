@@ -52,7 +52,7 @@ bytecode: .venv/dev
 	$(BIN)/python -m compileall -q space_kernels guest tests
 
 test-images: .venv/product
-	scripts/in-parallel '$(BIN)/python -m tests.support.cache' '$(BIN)/python -m tests.kvm_host.parts'
+	scripts/in-parallel '$(BIN)/python -m tests.support.libraries' '$(BIN)/python -m tests.kvm_host.parts'
 
 packages:
 	@scripts/install-packages $(PACKAGES)

@@ -20,6 +20,7 @@ from space_kernels.images import cpio
 from space_kernels.images.build import SEARCH_PATH
 from space_kernels.vmm import base, host, qemu, release
 from tests.kvm_host import parts
+from tests.support import libraries
 from tests.support.cache import CACHE, LIBRARY, REPOSITORY, RESULTS, link_images
 from tests.upgrade import released
 
@@ -76,6 +77,8 @@ def stage(folder, arguments):
         weed = shutil.which("weed") or Path(sys.executable).with_name("weed")
         files.link_or_copy(Path(weed), folder / "bin/weed")
         shutil.copytree(released.install(), folder / "repo" / released.SITE.relative_to(REPOSITORY))
+        staged = folder / "repo" / libraries.FOLDER.relative_to(REPOSITORY)
+        shutil.copytree(libraries.install(), staged, symlinks=True, copy_function=os.link)
     for program in parts.release_programs():
         files.link_or_copy(program, folder / "bin" / program.name)
     (folder / "command").write_text(
