@@ -13,8 +13,8 @@ from space_kernels.errors import SpaceKernelsError
 
 AUDIT_FORMAT = 1
 # Only these arguments are logged: the others hold keys, secrets and environments.
-_AUDITED = ("kernel", "profile", "name", "snapshot", "count", "rule", "allow", "number", "lasting")
-_AUDITED += ("folder", "write")
+_AUDITED = ["kernel", "profile", "name", "snapshot", "count", "rule", "allow", "number", "lasting"]
+_AUDITED += ["folder", "write"]
 _UNAUDITED = {"status", "list", "describe", "snapshots", "egress_decisions", "kernelspecs", "watch"}
 _UNAUDITED |= {"folders"}
 
