@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from typing import Any
 
 from space_kernels.base.paths import Paths
@@ -14,7 +15,7 @@ from space_kernels.egress.gateway import Gateway
 from space_kernels.egress.package_index import PackageIndex
 from space_kernels.egress.policy import Policy
 from space_kernels.egress.rules import read_rule
-from space_kernels.egress.secrets import placeholder
+from space_kernels.egress.secrets import placeholders
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.images import host_settings
 from space_kernels.netns import layout
@@ -31,9 +32,10 @@ def policy_of(profile: Profile) -> Policy:
     return Policy(allow, deny)
 
 
-def credentials_of(profile: Profile, storage: UserStorage) -> Credentials:
-    secrets = storage.config().secrets.get(profile.name, ())
-    return Credentials(secrets, storage.secrets() if secrets else None)
+def _credentials_of(profile: Profile, storage: UserStorage) -> Credentials:
+    return Credentials(
+        lambda: storage.config().secrets.get(profile.name, ()), functools.cache(storage.secrets)
+    )
 
 
 class Networks:
@@ -86,8 +88,8 @@ class Networks:
 
     async def variables(self, config: Config, profile: Profile) -> dict[str, str]:
         index = await self._package_index(profile)
-        placeholders = {s.name: placeholder(s.name) for s in config.secrets.get(profile.name, ())}
-        return trust_variables(_BUNDLE) | (index.variables if index else {}) | placeholders
+        secrets = placeholders(config.secrets.get(profile.name, ()))
+        return trust_variables(_BUNDLE) | (index.variables if index else {}) | secrets
 
     async def gateway(
         self,
@@ -104,7 +106,7 @@ class Networks:
             policy=policy_of(profile),
             settings=storage.config().network,
             authority=authority or self.authority,
-            secrets=credentials_of(profile, storage),
+            secrets=_credentials_of(profile, storage),
             on_blocked=on_blocked,
             index=await self._package_index(profile),
             state=names,

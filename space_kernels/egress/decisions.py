@@ -12,7 +12,8 @@ from typing import NamedTuple
 from space_kernels.egress.policy import Verdict
 from space_kernels.egress.rules import Rule
 
-OnBlocked = Callable[[str, str | None], None]
+OnBlocked = Callable[["Decision"], None]
+WARNED = "warned"
 
 _KEPT = 2000
 _NOTICE_SECONDS, _NOTICES_AT_MOST = 10, 5
@@ -72,13 +73,19 @@ class Decisions:
     def refused(self, what: str, refusal: Refusal) -> None:
         outcome = "failed" if refusal.status >= 500 else "blocked"
         remedy = str(refusal.remedy) if refusal.remedy else None
-        decision = Decision(time.time(), outcome, inert(what), refusal.reason, remedy)
+        self._tell(Decision(time.time(), outcome, inert(what), refusal.reason, remedy))
+
+    def warned(self, what: str, reason: str) -> None:
+        """It was let through, but is not what its user meant."""
+        self._tell(Decision(time.time(), WARNED, inert(what), reason))
+
+    def _tell(self, decision: Decision) -> None:
         self.log.append(decision)
         now, notice = time.monotonic(), f"{decision.what} ({decision.reason})"
         self._noticed = {n: at for n, at in self._noticed.items() if now - at < _NOTICE_SECONDS}
         if notice not in self._noticed and len(self._noticed) < _NOTICES_AT_MOST:
             self._noticed[notice] = now
             try:
-                self._on_blocked(notice, remedy)
+                self._on_blocked(decision)
             except Exception:
                 logging.getLogger(__name__).exception("A notice of blocked traffic was lost")

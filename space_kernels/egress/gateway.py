@@ -88,9 +88,6 @@ class Gateway:
                 del self._routes[task]
                 task.cancel()
 
-    def use_secrets(self, secrets: Credentials) -> None:
-        self._context.credentials = secrets
-
     @property
     def log(self) -> list[Decision]:
         """The latest decisions, oldest first. `str` gives each one's line."""

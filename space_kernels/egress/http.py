@@ -3,21 +3,24 @@
 import asyncio
 import contextlib
 import http
+from collections.abc import Iterable
 
 import h11
 
 from space_kernels.egress import messages, websocket
 from space_kernels.egress.access import BY_INDEX
 from space_kernels.egress.addresses import parse_authority
+from space_kernels.egress.credentials import Use
 from space_kernels.egress.decisions import Refusal
 from space_kernels.egress.dialer import proxy_headers
 from space_kernels.egress.masking import Mask
-from space_kernels.egress.messages import Headers, Request, Response
+from space_kernels.egress.messages import Headers, Outgoing, Request, Response
 from space_kernels.egress.package_index import Url
 from space_kernels.egress.route import Route
 from space_kernels.egress.rules import WEBSOCKET
 from space_kernels.egress.streams import CHUNK, Stream, both, race
 from space_kernels.egress.transfer import copy, move
+from space_kernels.egress.upload import Upload, offer
 from space_kernels.errors import SpaceKernelsError
 
 HEAD_SECONDS = 30
@@ -81,10 +84,13 @@ def _explanation(refusal: Refusal) -> bytes:
 class _Transaction:
     """One request and its response."""
 
+    _use: Use
+
     def __init__(self, route: Route, guest: Stream, tls: bool) -> None:
         self._route, self._guest, self._tls = route, guest, tls
         self._throttle, self._index = route.context.throttle, route.context.access.index
         self._mask: Mask | None = None
+        self._passwords: list[bytes] = []
         self._for_index = self._sent = self._reusable = self._switched = False
         self.answered = False
         self._progress = 0
@@ -103,21 +109,29 @@ class _Transaction:
         self._check_target(request)
         verdict = route.check()
         self._for_index = verdict is BY_INDEX
-        upstream = await route.dial(tls=self._tls, plain_http=not self._tls)
-        headers, secrets = await self._headers(request, url)
-        target = request.target
-        if upstream.forwarder:
-            target, headers = str(url), headers + proxy_headers(upstream.forwarder)
-        note = f", with {' and '.join(secrets)}" if secrets else ""
-        route.context.decisions.allowed(str(route), verdict.reason + note)
-        head = messages.head(f"{request.method} {target} HTTP/1.1".encode(), headers)
-        server = upstream.stream
-        await server.write(head)
-        self._sent = not request.has_body
-        if self._sent:
-            request.end()
-        # Both at once, as a server may answer early or ask for the body with 100 Continue.
-        await race(self._answer(request, url, server), self._send_body(request, server, len(head)))
+        verified = self._tls and not self._for_index
+        self._use = route.context.credentials.use(route.to, request, verified=verified)
+        async with Upload(request, self._guest, self._throttle) as upload:
+            sent = Outgoing(request.method, request.target, request.headers)
+            if purpose := self._use.needs_body:
+                sent.body = await upload.hold(purpose, route.context.credentials.room_for_bodies)
+            upstream = await route.dial(tls=self._tls, plain_http=not self._tls)
+            await self._prepare(request, url, sent)
+            note = f", with {' and '.join(self._use.names)}" if self._use.names else ""
+            route.context.decisions.allowed(str(route), verdict.reason + note)
+            self._tell(self._use.left_in(sent))
+            if upstream.forwarder:
+                sent.target = str(url)
+                sent.headers += proxy_headers(upstream.forwarder)
+            head = messages.head(f"{sent.method} {sent.target} HTTP/1.1".encode(), sent.headers)
+            server = upstream.stream
+            await server.write(head)
+            self._sent = not request.has_body
+            if self._sent:
+                request.end()
+            # Both at once, as a server may answer early or ask for the body with 100 Continue.
+            sending = self._send_body(upload, sent, server, len(head))
+            await race(self._answer(request, url, server), sending)
         if self._switched:
             back = (
                 websocket.copy_masked(server, self._guest, self._mask, self._throttle)
@@ -148,19 +162,25 @@ class _Transaction:
         if host != (self._route.to.claimed or to.host) or port not in (None, to.port):
             raise Refusal("its Host header is not the host of the connection", status=421)
 
-    async def _headers(self, request: Request, url: Url) -> tuple[Headers, list[str]]:
-        context, to = self._route.context, self._route.to
-        limited = context.access.policy.limits_requests(to)
-        unwanted = (b"host", *_HOST_OVERRIDES, *(_REQUEST_OVERRIDES if limited else ()))
-        headers, used = messages.without(request.headers, unwanted), list[str]()
-        hidden = self._index.passwords(to) if self._index else []
-        if self._tls and not self._for_index:
-            try:
-                headers, used = await context.credentials.fill(to, headers)
-            except SpaceKernelsError as error:
-                raise Refusal(f"{error.cause} {error.fix}".rstrip("."), status=502) from error
-        hidden += await context.credentials.values_known_to(to)
-        host, encoding = request.get(b"host"), b"identity" if hidden else None
+    async def _prepare(self, request: Request, url: Url, sent: Outgoing) -> None:
+        to = self._route.to
+        limited = self._route.context.access.policy.limits_requests(to)
+        unwanted = [b"host", *_HOST_OVERRIDES, *(_REQUEST_OVERRIDES if limited else ())]
+        if sent.body is not None:
+            unwanted.append(b"expect")
+        sent.headers = messages.without(sent.headers, unwanted)
+        self._passwords = self._index.passwords(to) if self._index else []
+        try:
+            await self._use.fill(sent)
+        except SpaceKernelsError as error:
+            raise Refusal(f"{error.cause} {error.fix}".rstrip("."), status=502) from error
+        sent.headers = self._headers(request, url, sent)
+        self._use.sign(sent)
+        self._mask = self._use.mask(self._passwords)
+
+    def _headers(self, request: Request, url: Url, sent: Outgoing) -> Headers:
+        headers, host = sent.headers, request.get(b"host")
+        encoding = b"identity" if self._passwords or self._use.values() else None
         if self._index and self._for_index:
             is_page = self._index.is_page(url)
             wanted = _FOR_PAGES if is_page else _FOR_FILES
@@ -171,29 +191,34 @@ class _Transaction:
         if encoding:
             headers = messages.without(headers, (b"accept-encoding", b"sec-websocket-extensions"))
             headers.append((b"Accept-Encoding", encoding))
-        self._mask = Mask(hidden) if hidden else None
-        if request.chunked:
+        length = request.length if sent.body is None else len(sent.body)
+        if length is not None:
+            headers.append((b"Content-Length", b"%d" % length))
+        elif request.chunked:
             headers.append(messages.CHUNKED)
-        elif request.length is not None:
-            headers.append((b"Content-Length", b"%d" % request.length))
         # No other upgrade is passed on: after h2c, say, requests could name any host.
         if request.opens_websocket:
             headers += websocket.UPGRADE
-        return [(b"Host", host), *headers], used
+        return [(b"Host", host), *headers]
 
-    async def _send_body(self, request: Request, server: Stream, head_size: int) -> None:
+    def _tell(self, placeholders: Iterable[str]) -> None:
+        for text in placeholders:
+            self._route.context.decisions.warned(str(self._route), text)
+
+    def _watch(self, data: bytes) -> None:
+        self._tell(self._use.left_in_body(data))
+
+    async def _send_body(
+        self, upload: Upload, sent: Outgoing, server: Stream, head_size: int
+    ) -> None:
         """Then watches for the guest to leave, so that a silent server cannot hold its place."""
         await self._throttle.take(head_size)
-        try:
-            if request.has_body:
-                async for data in request.body(request.length):
-                    if not await _offer(server, messages.chunk(data) if request.chunked else data):
-                        break
-                    await self._throttle.take(len(data))
-                else:
-                    self._sent = not request.chunked or await _offer(server, messages.LAST_CHUNK)
-        except h11.RemoteProtocolError:
-            raise Refusal("its chunked body is malformed", status=400) from None
+        if sent.body is not None:
+            self._sent, sent.body = await offer(server, sent.body), None
+            await upload.aclose()
+        elif not self._sent:
+            watch = self._watch if self._use.watches else None
+            self._sent = await upload.stream(server, self._use.chunks, watch)
         if await self._guest.peek():
             await asyncio.Event().wait()
         # It may have closed only its sending half, and still be reading.
@@ -223,6 +248,9 @@ class _Transaction:
         self, request: Request, url: Url, response: Response, server: Stream
     ) -> None:
         learn, mask = None, self._mask
+        is_file = response.get(b"etag") and response.get(b"last-modified")
+        if mask and is_file and response.status in (200, 206):
+            mask = self._use.mask(self._passwords, in_a_file=True)
         if self._index and self._for_index:
             if response.status in (301, 302, 303, 307, 308):
                 self._index.note_redirect(url, response.get(b"location").decode("latin-1"))
@@ -272,7 +300,8 @@ class _Transaction:
     def _head(self, response: Response, framing: Headers) -> bytes:
         start = b"HTTP/1.1 %d %b" % (response.status, response.reason)
         # Alt-Svc would send clients to try QUIC, which goes nowhere.
-        head = messages.head(start, messages.without(response.headers, [b"alt-svc"]) + framing)
+        headers = self._use.restore_links(messages.without(response.headers, [b"alt-svc"]))
+        head = messages.head(start, headers + framing)
         return self._mask.whole(head) if self._mask else head
 
     async def _pass(self, data: bytes) -> None:
@@ -282,12 +311,3 @@ class _Transaction:
     async def _passed(self, size: int) -> None:
         self._progress += 1
         await self._throttle.take(size)
-
-
-async def _offer(server: Stream, data: bytes) -> bool:
-    """A server that has stopped reading may still have said why."""
-    try:
-        await server.write(data)
-    except OSError:
-        return False
-    return True

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import AsyncIterator, Iterable, Iterator
+from dataclasses import dataclass
 
 import h11
 
@@ -21,6 +22,16 @@ _HOP_BY_HOP = frozenset(
 )
 
 
+@dataclass(repr=False)
+class Outgoing:
+    """A request as it is made ready for the server. A body that is streamed is not in it."""
+
+    method: str
+    target: str
+    headers: Headers
+    body: bytes | None = None
+
+
 class Message:
     """One message's head, and the means to read its body."""
 
@@ -31,7 +42,7 @@ class Message:
         head: h11.Request | h11.Response | h11.InformationalResponse,
     ) -> None:
         self._stream, self._parser = stream, parser
-        self._fields = list(head.headers)
+        self.fields = list(head.headers)
         self.headers: Headers = [
             field for field in head.headers.raw_items() if field[0].lower() not in _HOP_BY_HOP
         ]
@@ -42,11 +53,11 @@ class Message:
         # Request smuggling lives on two parsers settling these differently (RFC 9112, 6.1).
         if self.chunked and (self.length is not None or not self.modern):
             raise h11.RemoteProtocolError("ambiguous framing")
-        if len(self._fields) > _MOST_HEADERS or not head.http_version.startswith(b"1."):
+        if len(self.fields) > _MOST_HEADERS or not head.http_version.startswith(b"1."):
             raise h11.RemoteProtocolError("too many headers, or not HTTP/1")
 
     def get(self, name: bytes) -> bytes:
-        return b",".join(value for key, value in self._fields if key == name)
+        return b",".join(value for key, value in self.fields if key == name)
 
     def tokens(self, name: bytes) -> list[bytes]:
         return self.get(name).lower().replace(b",", b" ").split()

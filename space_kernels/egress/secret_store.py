@@ -4,6 +4,8 @@ They lie in the snapshot store's folder, sealed with its data key. The user's ke
 one key, so rotating it cannot leave the secrets behind.
 """
 
+import contextlib
+import json
 import time
 from pathlib import Path
 
@@ -25,6 +27,9 @@ _FRESH_SECONDS, _OUTAGE_SECONDS = 5, 60
 def checked(value: bytes, origin: str) -> bytes:
     """The value without the white space around it, if a header can carry it."""
     value = value.strip()
+    if value.startswith(b"{") and b"\n" in value:  # as AWS's tools print their keys
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.dumps(json.loads(value)).encode()
     if not value or len(value) > LONGEST or any(byte < 0x20 or byte == 0x7F for byte in value):
         raise SpaceKernelsError(
             f"{origin} is empty, too long, or more than one line.",

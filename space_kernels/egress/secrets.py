@@ -3,13 +3,18 @@
 import hashlib
 import os
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from space_kernels.base import values
+from space_kernels.egress.places import HEADER, PLACES
 from space_kernels.egress.policy import Destination
 from space_kernels.egress.rules import EVERYWHERE, PACKAGE_INDEX, Rule, read_rule
 from space_kernels.errors import SpaceKernelsError
+
+PLACEHOLDER_START = "space-secret-"
+AWS_KEY, _AWS_KEY_ID, _AWS_TOKEN = "SECRET_ACCESS_KEY", "ACCESS_KEY_ID", "SESSION_TOKEN"
 
 
 @dataclass(frozen=True)
@@ -19,10 +24,25 @@ class Secret:
     name: str
     hosts: tuple[Rule, ...]
     folder: Path
+    setting: str  # where the config has it
     env: str | None = None
     file: Path | None = None
     command: tuple[str, ...] | None = field(default=None, repr=False)
     cache: float = 0
+    places: tuple[str, ...] = (HEADER,)
+    sign: str | None = None
+
+    @property
+    def key_id_name(self) -> str:
+        """The variable that AWS's clients read beside this one."""
+        return self._beside(_AWS_KEY_ID)
+
+    @property
+    def aws_names(self) -> tuple[str, ...]:
+        return (self.name, self.key_id_name, self._beside(_AWS_TOKEN)) if self.sign else ()
+
+    def _beside(self, end: str) -> str:
+        return self.name.replace(AWS_KEY, end) if AWS_KEY in self.name else f"{self.name}_{end}"
 
     def belongs_to(self, to: Destination) -> bool:
         return any(rule.covers_port(to.port) and rule.covers(to.host) for rule in self.hosts)
@@ -30,7 +50,13 @@ class Secret:
 
 def placeholder(name: str) -> str:
     """Depends on the name alone, so that it holds through snapshots and rotations."""
-    return "space-secret-" + hashlib.sha256(name.encode()).hexdigest()[:32]
+    return PLACEHOLDER_START + hashlib.sha256(name.encode()).hexdigest()[:32]
+
+
+def placeholders(secrets: Sequence[Secret]) -> dict[str, str]:
+    """A guest's variables. A client signs nothing unless it has a key id too."""
+    names = [each.name for each in secrets] + [each.key_id_name for each in secrets if each.sign]
+    return {name: placeholder(name) for name in names}
 
 
 def read_secrets(value: object, place: str, base: Path) -> tuple[Secret, ...]:
@@ -55,13 +81,25 @@ def _secret(name: str, value: object, parent: str, base: Path) -> Secret:
         "file": lambda item, at: base / os.path.expanduser(values.text(item, at)),
         "command": _command,
         "cache": values.duration(can_be_off=True),
+        "places": values.list_of(values.choice(*PLACES)),
+        "sign": values.choice("aws"),
     }
     given = values.fields(value, place, readers)
     if not given.get("hosts"):
         raise SpaceKernelsError(f"{place} names no hosts.", f"{example}.")
     if len(given.keys() & {"env", "file", "command"}) > 1:
         raise SpaceKernelsError(f"{place} has several sources.", "Keep one of env, file, command.")
-    return Secret(name, folder=base, **given)
+    if given.get("places") == ():
+        raise values.wrong([], f"{place}.places", 'at least one place, as in ["query"]')
+    if "sign" in given:
+        if "places" in given:
+            raise SpaceKernelsError(f"{place} signs, so it is never sent.", "Remove its places.")
+        if name.endswith((_AWS_KEY_ID, _AWS_TOKEN)):
+            raise SpaceKernelsError(
+                f"{place} is not the key that signs.", f"Give sign only to AWS_{AWS_KEY}."
+            )
+        given["places"] = ()
+    return Secret(name, folder=base, setting=place, **given)
 
 
 def _host(value: object, place: str) -> Rule:

@@ -12,7 +12,7 @@ from space_kernels.egress.credentials import Credentials
 from space_kernels.egress.gateway import Gateway
 from space_kernels.egress.policy import Policy
 from space_kernels.egress.rules import read_rule
-from space_kernels.egress.secrets import placeholder, read_secrets
+from space_kernels.egress.secrets import placeholders, read_secrets
 from space_kernels.egress.settings import read_network
 from space_kernels.netns.namespaces import Namespaces
 from tests.egress.world import Loop, World, plug_in
@@ -45,7 +45,8 @@ class Kernel(contextlib.ExitStack):
         authority = Authority(world.folder / "authority")
         self.bundle = folder / "bundle.pem"
         self.bundle.write_text(authority.certificate_pem)
-        self.placeholders = {name: placeholder(name) for name in dict(secrets)}
+        self.secrets = read_secrets(dict(secrets), "secrets", folder)
+        self.placeholders = placeholders(self.secrets)
         namespace = world.loop.wait(world.namespaces.create())
         self.callback(namespace.close)
         self.gateway = world.loop.call(
@@ -54,8 +55,8 @@ class Kernel(contextlib.ExitStack):
             policy=Policy(*([read_rule(rule, "rule") for rule in each] for each in (allow, deny))),
             settings=read_network(world.network | dict(network), "network", folder),
             authority=authority,
-            secrets=Credentials(read_secrets(dict(secrets), "secrets", folder), store),
-            on_blocked=lambda *notice: self.notices.append(notice),
+            secrets=Credentials(lambda: self.secrets, store and (lambda: store)),
+            on_blocked=lambda d: self.notices.append((f"{d.what} ({d.reason})", d.remedy)),
             **more,
         )
         self.callback(lambda: world.loop.wait(self.gateway.close()))

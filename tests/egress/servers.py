@@ -4,6 +4,7 @@ import base64
 import contextlib
 import gzip
 import hashlib
+import html
 import io
 import json
 import select
@@ -15,7 +16,7 @@ import zlib
 from http.server import BaseHTTPRequestHandler
 from ipaddress import ip_address
 from types import SimpleNamespace
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import parse_qs, parse_qsl, urlencode, urlsplit
 
 import dns.message
 import dns.rcode
@@ -164,6 +165,12 @@ class Origin(_Http):
         elif path == "/echo/bytewise":
             self.reply(headers={"Content-Length": None, "Transfer-Encoding": "chunked"})
             self.wfile.write(b"".join(b"1\r\n%c\r\n" % byte for byte in echo) + b"0\r\n\r\n")
+        elif path == "/parsed":
+            self.reply(json.dumps(self._parsed()).encode())
+        elif path == "/moved":
+            query = urlsplit(self.path).query
+            host = parse_qs(query)["to"][0]
+            self.reply(self.path.encode(), 307, {"Location": f"https://{host}/parsed?{query}"})
         elif path == "/body":
             self.reply(self.body)
         elif path == "/until-close":
@@ -183,6 +190,15 @@ class Origin(_Http):
                 self.reply(status=401, headers={"WWW-Authenticate": 'Basic realm="git"'})
         else:
             self.reply(b"ok", 404 if path.startswith("/repo.git") else 200)
+
+    def _parsed(self):
+        """As it came, and as a web framework would read it and write it again."""
+        query, body = urlsplit(self.path).query, self.body.decode()
+        is_json = "json" in self.headers.get("Content-Type", "")
+        read = dict(parse_qsl(query)) | (json.loads(body) if is_json else dict(parse_qsl(body)))
+        self.server.site.requests[-1].values = read
+        login = urlencode({"next": self.path})
+        return [self.path, body, read, urlencode(read), login, html.escape(" ".join(read.values()))]
 
     def _websocket(self):
         """Repeats one short message, and then the Authorization header in two frames."""

@@ -61,7 +61,7 @@ def test_no_damaged_query_breaks_the_resolver(position, damage):
 
 def test_notices_are_inert_and_few_and_the_log_is_bounded():
     notices = []
-    decisions = Decisions(lambda what, rule: notices.append(what))
+    decisions = Decisions(lambda decision: notices.append(decision.what))
     with mock.patch("time.monotonic", return_value=0):
         for number in range(3000):
             decisions.refused(f"/{number // 2}\n\x1b[2J$(x)`y`';" + "z" * 999, Refusal("no"))

@@ -51,7 +51,7 @@ def _free_ports(count):
 class Seaweed(contextlib.ExitStack):
     """`call` runs a function in the network namespace that the server is to be in."""
 
-    def __init__(self, folder, call=operator.call):
+    def __init__(self, folder, call=operator.call, more=()):
         super().__init__()
         self.call, self.log = call, folder / "log"
         weed = shutil.which("weed") or Path(sys.executable).with_name("weed")
@@ -61,7 +61,8 @@ class Seaweed(contextlib.ExitStack):
         keys = dict(zip(("accessKey", "secretKey"), CREDENTIALS.values(), strict=True))
         identity = {"name": "tester", "credentials": [keys], "actions": ["Admin"]}
         (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-        options = ports | {
+        options = dict(more) | ports
+        options |= {
             "ip": "127.0.0.1",
             "ip.bind": "127.0.0.1",
             "dir": folder,

@@ -117,7 +117,7 @@ class Clients:
         if BRIDGED in self._record.labels and (text := notices.about_bridged(message)):
             return text
         spec = self._record.spec
-        text = notices.about(message, spec.profile)
+        text = notices.about(message, spec.profile) or notices.about_presigned(message)
         return text if text or spec.network else notices.about_no_network(message)
 
     def client_said(self, stream: Stream, message: Message) -> bool:

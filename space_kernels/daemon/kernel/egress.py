@@ -6,7 +6,7 @@ from collections import deque
 
 import msgspec
 
-from space_kernels.daemon.network import Networks, credentials_of, policy_of
+from space_kernels.daemon.network import Networks, policy_of
 from space_kernels.daemon.storage.formats import Record
 from space_kernels.daemon.storage.user_storage import UserStorage
 from space_kernels.daemon.vm.sandbox import Sandbox
@@ -93,12 +93,11 @@ class Egress:
             self._gateway.follow(policy_of(profile), self._networks.index_of(profile))
 
     async def follow_profile(self) -> None:
-        """For a new process, which is given the placeholders of today's secrets."""
+        """For a new process, which takes the profile as it is today."""
         profile = self._record.spec.profile
         if self._gateway:
             if profile.reads_index:
                 await self._networks.load_index()
-            self._gateway.use_secrets(credentials_of(profile, self._storage))
             self._update_gateway()
 
     def point_pip_at_index(self, sandbox: Sandbox) -> None:

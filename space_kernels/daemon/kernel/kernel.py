@@ -25,7 +25,7 @@ from space_kernels.daemon.storage.user_storage import UNDO
 from space_kernels.daemon.templates.templates import Template
 from space_kernels.daemon.vm.sandbox import Sandbox
 from space_kernels.daemon.vm.snapshot import Unpacked, unpacked
-from space_kernels.egress.decisions import Remedy
+from space_kernels.egress.decisions import WARNED, Decision, Remedy
 from space_kernels.egress.rules import Rule
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.link.streams import Stream
@@ -672,6 +672,10 @@ class Kernel:
 
         spawn(f"Recovering kernel {self.id}", recover())
 
-    def _blocked(self, what: str, rule: str | None) -> None:
+    def _blocked(self, decision: Decision) -> None:
+        if decision.outcome == WARNED:
+            self.relay.notify(f"{decision.what} {decision.reason}")
+            return
+        what, rule = f"{decision.what} ({decision.reason})", decision.remedy
         self.relay.notify(notices.blocked(what, self._owner.remedy(self, rule), self.id))
         self._owner.announce(self, "blocked")

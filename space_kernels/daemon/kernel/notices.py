@@ -1,5 +1,6 @@
 """What a notebook is told when its kernel meets a limit, is blocked or is rewound."""
 
+import re
 import shlex
 import time
 from collections.abc import Mapping
@@ -8,6 +9,7 @@ from space_kernels.base.units import format_size
 from space_kernels.config.settings import Profile
 from space_kernels.egress.decisions import Remedy
 from space_kernels.egress.rules import PACKAGE_INDEX
+from space_kernels.egress.secrets import PLACEHOLDER_START
 from space_kernels.link.jupyter import Message
 from space_kernels.protocol.calls import ROLLBACK
 
@@ -15,6 +17,7 @@ REWOUND, NOT_SAVED, PROFILE, FILES = "rewound", "not_saved", "profile", "files"
 _WHERE_IT_IS = (REWOUND, ROLLBACK)
 _SEARCHED = 4096  # an error ends a cell's output, so only the end of a message is read
 _NO_RESOLVER = b"Temporary failure in name resolution"
+_PRESIGNED = re.compile(f"(?:X-Amz-Credential|AWSAccessKeyId)={PLACEHOLDER_START}".encode())
 
 
 def _raise_it(profile: Profile, setting: str) -> str:
@@ -82,6 +85,16 @@ def about(message: Message, profile: Profile) -> str | None:
     ):
         return (
             f"A disk is full. If it is the VM's own, delete files or {_raise_it(profile, 'disk')}"
+        )
+    return None
+
+
+def about_presigned(message: Message) -> str | None:
+    is_shown = message.type in ("stream", "execute_result", "display_data")
+    if is_shown and _PRESIGNED.search(message.frames[3][-_SEARCHED:]):
+        return (
+            "This presigned URL was signed with a placeholder, so it does not work outside this "
+            "kernel. To share a link, run on the host: aws s3 presign s3://BUCKET/KEY"
         )
     return None
 
