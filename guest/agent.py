@@ -11,6 +11,7 @@ import signal
 from typing import Any
 
 from guest.channels import Channels
+from guest.connections import Probes
 from guest.kernel_process import KernelProcess
 from guest.loop import Loop
 from guest.microvm import MicroVm
@@ -29,6 +30,7 @@ class Agent:
         self._kernel: KernelProcess | None = None
         self._channels: Channels | None = None
         self._exit: dict[str, Any] | None = None
+        self._probes = Probes()
         self._files, self._folders = machine.open_folders(
             self._loop, lambda call: self._link.send(Stream.FILES, call)
         )
@@ -41,8 +43,9 @@ class Agent:
 
     def run(self) -> None:
         while True:
-            waits = (self._files.tend(), self._channels.tend() if self._channels else None)
+            waits = [self._files.tend(), self._channels.tend() if self._channels else None]
             self.transport.flush()
+            waits.append(self._probes.tend())
             self._loop.turn(min((each for each in waits if each is not None), default=None))
 
     def _take_messages(self) -> None:
@@ -120,8 +123,11 @@ class Agent:
     def _do_entropy(self, entropy: str) -> None:
         self._machine.add_entropy(bytes.fromhex(entropy))
 
-    def _do_network(self, **settings: str) -> None:
-        self._machine.join_network(**settings)
+    def _do_network(self, **settings: Any) -> None:
+        self._machine.join_network(self._loop, **settings)
+
+    def _do_probe_connections(self) -> None:
+        self._probes.begin()
 
     def _do_pip(self, settings: str) -> None:
         (self._machine.run_folder / "pip.conf").write_text(settings)

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from guest import time_zone
+from guest import loopback, time_zone
 from guest.folders import Folders
 from guest.loop import Loop
 from guest.mount.session import FuseSession
@@ -136,12 +136,15 @@ class MicroVm:
         session = FuseSession(send, Path(DISK, "spare"))
         return session, Folders(loop, session, ROOT)
 
-    def join_network(self, address: str, netmask: str, gateway: str, certificate: str) -> None:
+    def join_network(
+        self, loop: Loop, *, address: str, netmask: str, gateway: str, certificate: str, relay: int
+    ) -> None:
         """The gateway is the resolver too, and `certificate` is that of its authority."""
         Path("/proc/sys/net/ipv6/conf/eth0/disable_ipv6").write_text("1")
         _ip("address", "add", f"{address}/{netmask}", "broadcast", "+", "dev", "eth0")
         _ip("link", "set", "eth0", "up")
         _ip("route", "add", "default", "via", gateway)
+        loopback.serve(loop, address, relay)
         _replace_in_image("/etc/resolv.conf", f"nameserver {gateway}\n")
         bundle = Path(ROOT + _BUNDLE)
         roots = bundle.read_text(errors="replace") if bundle.exists() else ""

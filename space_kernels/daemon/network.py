@@ -69,6 +69,7 @@ class Networks:
             "netmask": layout.NETMASK,
             "gateway": layout.GATEWAY_ADDRESS,
             "certificate": self.authority.certificate_pem,
+            "relay": layout.RELAY_PORT,
         }
 
     async def load_index(self) -> None:

@@ -11,12 +11,12 @@ from dataclasses import replace
 from ipaddress import IPv4Address
 from typing import Any
 
-from space_kernels.egress import connection, resolver
+from space_kernels.egress import connection, inbound, resolver
 from space_kernels.egress.access import Access
 from space_kernels.egress.authority import Authority
 from space_kernels.egress.credentials import Credentials
 from space_kernels.egress.decisions import Decision, Decisions, OnBlocked, Refusal
-from space_kernels.egress.dialer import Dialer, connect
+from space_kernels.egress.dialer import Dialer
 from space_kernels.egress.package_index import PackageIndex
 from space_kernels.egress.policy import Destination, Policy
 from space_kernels.egress.route import Context, Route
@@ -173,10 +173,17 @@ class Gateway:
             route.close(reset=True)
 
     async def _serve_forwarded(self, port: int, client: Tcp) -> None:
-        guest = await connect(await self._namespace.new_socket(), layout.GUEST_ADDRESS, port)
-        throttle = self._context.throttle
-        with contextlib.closing(guest):
+        try:
+            guest = await inbound.dial_guest(self._namespace, port)
+        except inbound.NoRelay as error:
+            self._decisions.refused(f"the forwarded port {port}", Refusal(str(error), status=502))
+            raise
+        throttle, is_cut = self._context.throttle, True
+        try:
             await both(copy(client, guest, throttle), copy(guest, client, throttle))
+            is_cut = False
+        finally:
+            guest.close(reset=is_cut)
 
     async def _answer_datagrams(self) -> None:
         server = self._namespace.dns_socket

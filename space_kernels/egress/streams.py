@@ -64,6 +64,10 @@ class Tcp(Stream):
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        self._reset_on_close(True)  # also if the daemon is killed
+
+    def _reset_on_close(self, reset: bool) -> None:
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", reset, 0))
 
     async def _receive(self) -> bytes:
         while True:
@@ -81,8 +85,8 @@ class Tcp(Stream):
 
     def close(self, *, reset: bool = False) -> None:
         """A reset keeps a transfer that was cut short from looking complete."""
-        if reset:
-            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        if not reset:
+            self._reset_on_close(False)
         self.socket.close()
 
 

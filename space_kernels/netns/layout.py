@@ -15,3 +15,4 @@ STAND_IN_NETWORK = "198.18.0.0/16"
 
 PROXY_PORT = 3128
 DNS_PORT = 53
+RELAY_PORT = 1  # the agent's, on the guest's address. It leads to the guest's loopback.

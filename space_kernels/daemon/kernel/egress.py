@@ -107,6 +107,11 @@ class Egress:
         if is_late and (index := self._networks.index_of(spec.profile)):
             sandbox.post("pip", settings=index.pip_conf)
 
+    def reset_lost_connections(self, sandbox: Sandbox) -> None:
+        """For a guest that had another gateway. Its programs would wait on that one for ever."""
+        if self._record.spec.network and self._record.spec.agent >= 2:
+            sandbox.post("probe_connections")
+
     async def forward(self, guest_port: int, host_port: int) -> int:
         assert self._gateway
         port = await self._gateway.forward(guest_port, host_port)

@@ -167,6 +167,7 @@ class Machine:
         if sandbox.failure:
             return False
         await self._connect(note.names)
+        self.egress.reset_lost_connections(sandbox)
         self.to_adopt = None
         return True
 
@@ -301,6 +302,7 @@ class Machine:
                 undo.push_async_callback(gateway.close)
             await self._serve_files(sandbox)
             await sandbox.greet()
+            self.egress.reset_lost_connections(sandbox)
             if showing(source.meta.spec.shares) != showing(record.spec.shares):
                 await sandbox.order("nothing", **showing(record.spec.shares))
             if fork:

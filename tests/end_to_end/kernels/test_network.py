@@ -208,12 +208,12 @@ def test_a_denial_cuts_an_open_connection_in_that_kernel_alone(host, own, shared
 
 
 @pytest.mark.slow("firecracker")
-def test_a_forwarded_port_reaches_the_guest_from_the_host_but_not_from_another_kernel(
+def test_a_forwarded_port_reaches_the_guests_loopback_from_the_host_but_not_from_another_kernel(
     host, own, shared, world
 ):
     own.run(
         "import http.server as h, threading\n"
-        "server = h.HTTPServer(('0.0.0.0', 8050), h.SimpleHTTPRequestHandler)\n"
+        "server = h.HTTPServer(('127.0.0.1', 8050), h.SimpleHTTPRequestHandler)\n"
         "threading.Thread(target=server.serve_forever).start()"
     )
     address = host.cli("forward", own.id, "8050").stdout.strip()
