@@ -14,7 +14,7 @@ ENV PATH=/opt/space-kernels/bin:$PATH LANG=C.UTF-8
 FROM base AS build
 RUN apt-get update \
  && apt-get install -y --no-install-recommends debian-archive-keyring mmdebstrap squashfs-tools
-RUN --mount=target=/source pip install --no-cache-dir '/source[s3]'
+RUN --mount=target=/source pip install --no-cache-dir '/source[aws,s3,vault]'
 # To add an image, build and export it here in the same way.
 RUN mkdir /images \
  && space-kernels image build default \

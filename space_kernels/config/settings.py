@@ -119,7 +119,7 @@ class _Reader:
             "vmm": values.choice("auto", "firecracker", "qemu"),
             "firecracker": self._path,
             "profiles": self._profiles,
-            "snapshots": functools.partial(read_snapshots, path=self._path),
+            "snapshots": functools.partial(read_snapshots, path=self._path, base=self._folder),
             "network": functools.partial(read_network, base=self._folder),
             "system": functools.partial(read_system, path=self._path),
         }

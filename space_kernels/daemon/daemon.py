@@ -12,6 +12,7 @@ from space_kernels.base.tasks import Job, explain
 from space_kernels.config.source import ConfigSource
 from space_kernels.daemon.kernel.kernel import Kernel
 from space_kernels.daemon.network import Networks
+from space_kernels.daemon.storage.vault_token import VaultToken
 from space_kernels.daemon.templates.pool import Pools
 from space_kernels.daemon.templates.templates import TemplateSource
 from space_kernels.daemon.users.kernels import Shared, UserKernels, resolve_id
@@ -39,6 +40,7 @@ class Daemon:
         self.observers: list[Callable[[str | None, str, str], None]] = []
         self.warming = Job("Filling the pools", self._warm, _LONGEST_RETRY_SECONDS)
         self._recoveries: list[Recovery] = []
+        self._vault_token = VaultToken(self.config)
 
     def kernels(self) -> Iterator[Kernel]:
         for user in self.users.values():
@@ -84,6 +86,7 @@ class Daemon:
         """Take on the kernels of the last daemon, and those of its VMs that still run."""
         self.paths.no_kernels.unlink(missing_ok=True)
         self.config.problem()  # which keeps a good config, or logs a bad one
+        self._vault_token.start()
         notes = adoption.read_notes(self.paths)
         await asyncio.to_thread(adoption.clear_vms, self.paths, {note.vm for note in notes})
         for user in dict.fromkeys([None, *self._known_users(), *(note.user for note in notes)]):
@@ -149,6 +152,7 @@ class Daemon:
             for job in (job for each in self._recoveries for job in each.adoptions):
                 job.cancel()
             await asyncio.gather(*(each.close() for each in self.users.values()))
+            self._vault_token.close()
             await self._networks.close()
             left = {note.vm for note in adoption.read_notes(self.paths)}
             await asyncio.to_thread(adoption.clear_vms, self.paths, left)

@@ -2,14 +2,15 @@
 
 import contextlib
 import functools
-import os
 import re
 import secrets
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import TYPE_CHECKING, NamedTuple
 
+from space_kernels.base.aws_keys import AwsKeys
 from space_kernels.errors import SpaceKernelsError
+from space_kernels.snapshots.s3_login import Login
 from space_kernels.snapshots.settings import S3
 from space_kernels.snapshots.users import USERS
 
@@ -18,6 +19,11 @@ if TYPE_CHECKING:
     from obstore.store import S3Config, S3Store
 
 _BULK_SECONDS, _QUICK_SECONDS = 120, 10
+# The library does not know these for refusals in a listing, or when AWS sends them as a 400.
+_BAD_KEYS = (
+    *("ExpiredToken", "InvalidToken", "TokenRefreshRequired"),
+    *("InvalidAccessKeyId", "SignatureDoesNotMatch"),
+)
 
 
 class Outage(SpaceKernelsError):
@@ -34,17 +40,10 @@ class Listed(NamedTuple):
     version: str
 
 
-def _settings(s3: S3) -> "S3Config":
-    """With no keys the library would go looking for some, at the cloud's metadata address."""
-    key, secret = os.environ.get("AWS_ACCESS_KEY_ID"), os.environ.get("AWS_SECRET_ACCESS_KEY")
-    if not (key and secret):
-        raise SpaceKernelsError(
-            f"The daemon has no credentials for {s3}.",
-            "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY in its environment, and restart it.",
-        )
-    settings: S3Config = {"access_key_id": key.strip(), "secret_access_key": secret.strip()}
-    if token := os.environ.get("AWS_SESSION_TOKEN"):
-        settings["session_token"] = token.strip()
+def _settings(s3: S3, keys: AwsKeys) -> "S3Config":
+    settings: S3Config = {"access_key_id": keys.id or "", "secret_access_key": keys.secret}
+    if keys.token:
+        settings["session_token"] = keys.token
     if s3.endpoint:
         settings["endpoint"] = s3.endpoint
     if s3.region:
@@ -54,24 +53,36 @@ def _settings(s3: S3) -> "S3Config":
 
 class _Server:
     def __init__(self, s3: S3) -> None:
-        self._s3 = s3
+        self._s3, self.login = s3, Login(s3)
+        self._clients: dict[float, tuple[AwsKeys, S3Store]] = {}
         self.checked = False
 
-    @functools.cached_property
+    @property
     def bulk(self) -> "S3Store":
         return self._client(_BULK_SECONDS)
 
-    @functools.cached_property
+    @property
     def quick(self) -> "S3Store":
         """For small objects. A request that hangs must leave time to try a lease again."""
         return self._client(_QUICK_SECONDS)
 
     def _client(self, seconds: float) -> "S3Store":
+        try:
+            keys = self.login.keys()
+        except SpaceKernelsError as error:
+            if self._clients:  # it has worked, so it is the keys' issuer that is down
+                raise Outage(error.cause, error.fix) from None
+            raise
+        if seconds not in self._clients or self._clients[seconds][0] != keys:
+            self._clients[seconds] = keys, self._connect(keys, seconds)
+        return self._clients[seconds][1]
+
+    def _connect(self, keys: AwsKeys, seconds: float) -> "S3Store":
         from obstore.store import S3Store
 
         return S3Store(
             self._s3.bucket,
-            config=_settings(self._s3),
+            config=_settings(self._s3, keys),
             client_options={
                 "allow_http": (self._s3.endpoint or "").startswith("http:"),
                 "timeout": timedelta(seconds=seconds),
@@ -104,12 +115,16 @@ class Bucket:
             ) from None
         try:
             yield
-        except (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError) as error:
-            raise SpaceKernelsError(
-                f"The store {self._s3} refused the daemon's credentials: {_brief(error)}.",
-                "Check its AWS_* variables, and that they may list, get, put and delete there.",
-            ) from error
         except (exceptions.BaseError, OSError) as error:
+            refusals = exceptions.PermissionDeniedError, exceptions.UnauthenticatedError
+            if isinstance(error, refusals) or _brief(error) in _BAD_KEYS:
+                self._server.login.refused()
+                source = "`credentials`" if self._s3.credentials else "its AWS_* variables"
+                raise SpaceKernelsError(
+                    f"The store {self._s3} refused the daemon's credentials: {_brief(error)}.",
+                    f"Check {source}, and that they may list, get, put and delete there. "
+                    "Keys that expire are renewed only through `credentials` under [snapshots].",
+                ) from error
             if "NoSuchBucket" in str(error):
                 raise SpaceKernelsError(
                     f"There is no bucket {self._s3.bucket}.",

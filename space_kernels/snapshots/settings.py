@@ -1,7 +1,9 @@
 """[snapshots] in config.toml."""
 
+import contextlib
+import shlex
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from space_kernels.base import values
@@ -12,12 +14,19 @@ _SHORTEST_LEASE = 5
 
 
 @dataclass(frozen=True)
+class Command:
+    argv: tuple[str, ...] = field(repr=False)
+    folder: Path
+
+
+@dataclass(frozen=True)
 class S3:
     bucket: str
     prefix: str = ""
     endpoint: str | None = None
     region: str | None = None
     lease: float = 60.0  # in seconds
+    credentials: Path | Command | None = None  # None: the daemon's variables
 
     def __str__(self) -> str:
         return f"s3://{self.bucket}/{self.prefix}".rstrip("/")
@@ -55,8 +64,10 @@ _S3_KEYS: dict[str, values.Reader] = {
 }
 
 
-def read_snapshots(value: object, place: str, path: Callable[[object, str], Path]) -> Snapshots:
-    """`path` reads a path on this host, and notes it as private."""
+def read_snapshots(
+    value: object, place: str, path: Callable[[object, str], Path], base: Path
+) -> Snapshots:
+    """`path` reads a path on this host, and notes it as private. Commands start from `base`."""
 
     def store(value: object, place: str) -> Path | str:
         return _address(value, place) if "://" in str(value) else path(value, place)
@@ -67,9 +78,23 @@ def read_snapshots(value: object, place: str, path: Callable[[object, str], Path
             path(setting.removeprefix("file:"), place)
         return setting
 
-    readers = _S3_KEYS | {"store": store, "key": key, "quota": values.size(least=MIB)}
+    def credentials(value: object, place: str) -> Path | Command:
+        kind, _, rest = value.partition(":") if isinstance(value, str) else ("", "", "")
+        if kind == "file":
+            return path(rest, place)
+        with contextlib.suppress(ValueError):
+            if kind == "command" and "\0" not in rest and (argv := shlex.split(rest)):
+                return Command(tuple(argv), base)
+        # This may be the keys themselves, so it is not shown.
+        raise SpaceKernelsError(
+            f"{place} is not understood.",
+            'Write "file:PATH" or "command:PROGRAM ARGUMENTS", with balanced quotes.',
+        )
+
+    s3_keys = _S3_KEYS | {"credentials": credentials}
+    readers = s3_keys | {"store": store, "key": key, "quota": values.size(least=MIB)}
     given = values.fields(value, place, readers)
-    for_s3 = {name: given.pop(name) for name in _S3_KEYS if name in given}
+    for_s3 = {name: given.pop(name) for name in s3_keys if name in given}
     if isinstance(given.get("store"), str):
         bucket, _, prefix = given.pop("store").partition("://")[2].partition("/")
         return Snapshots(**given, s3=S3(bucket, prefix.strip("/"), **for_s3))

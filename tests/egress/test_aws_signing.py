@@ -26,8 +26,8 @@ from space_kernels.base.units import MIB
 from space_kernels.egress import aws_signing
 from space_kernels.egress.secrets import placeholder
 from space_kernels.egress.upload import LARGEST_HELD
-from tests.egress.s3 import ENDPOINT, HOST, KEY, KEY_ID, ROLE, S3, SETTINGS
-from tests.support.seaweed import BUCKET
+from tests.egress.s3 import ENDPOINT, HOST, KEY, KEY_ID, S3, SETTINGS
+from tests.support.seaweed import BUCKET, ROLE
 
 ID, SECRET, TOKEN = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"
 HOSTS = [HOST, "allowed.test"]

@@ -58,6 +58,7 @@ CONFIG = {
         "store": "s3://bucket/a",
         "endpoint": "http://s3.test",
         "lease": "60s",
+        "credentials": "command:cat keys.json",
         "key": "file:key",
         "quota": "1GiB",
     },

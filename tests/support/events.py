@@ -1,9 +1,10 @@
-"""Waits for things that happen in other processes, without polling."""
+"""Waits for things that happen in other processes, where possible without polling."""
 
 import contextlib
 import ctypes
 import os
 import select
+import time
 
 from tests.support.notebook import PATIENCE
 
@@ -27,3 +28,11 @@ def wait_in_folder(folder, condition):
         while not condition():
             assert select.select([changes], [], [], PATIENCE)[0], f"nothing happened in {folder}"
             changes.read(65536)
+
+
+def poll_until(condition):
+    """For the state of a server that announces no change."""
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)

@@ -1,5 +1,6 @@
-"""A real S3 server on loopback, and a way to it that a test can cut."""
+"""A real S3 server on loopback, which checks signatures and gives session tokens, and its gate."""
 
+import base64
 import contextlib
 import json
 import operator
@@ -38,6 +39,30 @@ store = S3Store(
 for name in ("first", "second"):
     store.put(name, b"1")
 """
+ROLE = "arn:aws:iam::role/Analyst"
+
+
+def _policy(**statement):
+    return {"Version": "2012-10-17", "Statement": [{"Effect": "Allow", **statement}]}
+
+
+_ROLES = {
+    "sts": {
+        "tokenDuration": "1h",
+        "maxSessionLength": "12h",
+        "issuer": "test",
+        "signingKey": base64.b64encode(bytes(range(32))).decode(),
+    },
+    "policies": [{"name": "All", "document": _policy(Action=["s3:*"], Resource=["*"])}],
+    "roles": [
+        {
+            "roleName": "Analyst",
+            "roleArn": ROLE,
+            "attachedPolicies": ["All"],
+            "trustPolicy": _policy(Principal="*", Action=["sts:AssumeRole"]),
+        }
+    ],
+}
 
 
 def _free_ports(count):
@@ -61,12 +86,14 @@ class Seaweed(contextlib.ExitStack):
         keys = dict(zip(("accessKey", "secretKey"), CREDENTIALS.values(), strict=True))
         identity = {"name": "tester", "credentials": [keys], "actions": ["Admin"]}
         (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        (folder / "roles.json").write_text(json.dumps(_ROLES))
         options = dict(more) | ports
         options |= {
             "ip": "127.0.0.1",
             "ip.bind": "127.0.0.1",
             "dir": folder,
             "s3.config": "s3.json",
+            "s3.iam.config": "roles.json",
             "s3.port.iceberg": 0,
             "s3.localSocket": "s3.sock",
             "filer.localSocket": "filer.sock",
@@ -98,6 +125,30 @@ class Seaweed(contextlib.ExitStack):
         options = {"env": CREDENTIALS, "capture_output": True, "timeout": PATIENCE}
         done = self.call(subprocess.run, command, **options)
         assert not done.returncode, done.stderr.decode() + file_tail(self.log)
+
+    def direct(self, service, operation, **arguments):
+        """A call with the real keys, past any proxy."""
+        import boto3  # here, since it takes seconds in the KVM test host
+        from botocore.config import Config
+
+        def call():
+            client = boto3.Session(*CREDENTIALS.values(), region_name="us-east-1").client(
+                service, endpoint_url=self.endpoint, config=Config(proxies={})
+            )
+            reply = getattr(client, operation)(**arguments)
+            if "Body" in reply:
+                reply["Body"] = reply["Body"].read()
+            client.close()
+            return reply
+
+        return self.call(call)
+
+    def session(self):
+        """New keys with a token, as a `credential_process` gives them."""
+        keys = self.direct("sts", "assume_role", RoleArn=ROLE, RoleSessionName="test")[
+            "Credentials"
+        ]
+        return keys | {"Version": 1, "Expiration": keys["Expiration"].isoformat()}
 
     def gate(self):
         return self.enter_context(contextlib.closing(self.call(Gate, self.port)))
