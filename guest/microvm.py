@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from guest import loopback, time_zone
+from guest import loopback, time_zone, trust
 from guest.folders import Folders
 from guest.loop import Loop
 from guest.mount.session import FuseSession
@@ -101,7 +101,7 @@ class MicroVm:
         """Start the kernel as a group leader, with `output` as its stdout and stderr."""
         return subprocess.Popen(
             argv,
-            env={"HOME": "/root", "USER": "root", **env},
+            env=trust.with_variables({"HOME": "/root", "USER": "root", **env}),
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -149,6 +149,7 @@ class MicroVm:
         bundle = Path(ROOT + _BUNDLE)
         roots = bundle.read_text(errors="replace") if bundle.exists() else ""
         _replace_in_image(_BUNDLE, f"{roots}\n{certificate}")
+        trust.install(ROOT, f"{roots}\n{certificate}")
         # Here it survives update-ca-certificates.
         _replace_in_image("/usr/local/share/ca-certificates/space-kernels.crt", certificate)
         # It leads nowhere until the package index is allowed. An image's own settings come first.
