@@ -21,6 +21,9 @@ class Access:
 
     def judge_name(self, name: str) -> Verdict:
         verdict = self.policy.judge_name(name)
+        if verdict.remedy and name in self.fixed and name != default_host():
+            # It may stand for this host's loopback, so its rule must not be for every port.
+            return Verdict(True, "its connection will say which port to allow")
         if verdict.remedy and not self.index and name == default_host():
             # That host alone would not do: its files are elsewhere, and this host may use another.
             return replace(verdict, remedy=Rule(PACKAGE_INDEX))
@@ -61,6 +64,9 @@ class Access:
         if self._policy_refusal(to, kinds):
             return Handling.HTTP_ONLY
         return self.policy.handling(to, _kind(to, kinds))
+
+    def pass_through_for(self, to: Destination, kinds: Kinds) -> Rule | None:
+        return self.policy.pass_through_for(to, _kind(to, kinds))
 
     def names(self, to: Destination) -> bool:
         return self.policy.names(to) or bool(self.index and self.index.serves(to))

@@ -25,6 +25,8 @@ _TRUST_VARIABLES = (
     "PIP_CERT",
     "NODE_EXTRA_CA_CERTS",
     "AWS_CA_BUNDLE",
+    "HTTPLIB2_CA_CERTS",
+    "CONDA_SSL_VERIFY",
     "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
 )
 
@@ -76,7 +78,8 @@ class Authority:
         context.options |= ssl.OP_NO_RENEGOTIATION
         # The ticket also acknowledges the handshake, which spares some clients a 40 ms wait.
         context.num_tickets = 1
-        context.set_alpn_protocols(["http/1.1"])
+        # The first that the client offers wins, so h2 marks a client that speaks nothing else.
+        context.set_alpn_protocols(["http/1.1", "h2"])
         # The ssl module loads keys only from files, and this one need not touch a disk.
         with open(os.memfd_create("leaf"), "wb", buffering=0) as file:
             file.write(_bundle(key, certificate))

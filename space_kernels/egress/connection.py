@@ -1,6 +1,8 @@
 """One connection from the guest: finds out what it speaks, and serves it accordingly."""
 
 import asyncio
+import functools
+import ssl
 
 from space_kernels.egress import http, sniffing
 from space_kernels.egress.addresses import parse_host
@@ -14,9 +16,20 @@ from space_kernels.egress.transfer import copy
 HANDSHAKE_SECONDS = 30
 # A client that is silent for this long is waiting for the server to speak first.
 _GREETING_SECONDS = 0.05
+_NEEDS_HTTP2 = "the client needs HTTP/2, as gRPC does"
 
 
 async def serve(route: Route, guest: Stream) -> None:
+    try:
+        await _serve(route, guest)
+    except ssl.SSLError as error:
+        # In TLS 1.3 a server says so only after the handshake.
+        if getattr(error, "reason", None) == "TLSV13_ALERT_CERTIFICATE_REQUIRED":
+            raise route.needs_pass_through("the server wants a client certificate") from error
+        raise
+
+
+async def _serve(route: Route, guest: Stream) -> None:
     await route.locate()
     handling = route.handling
     if handling is Handling.RELAY:
@@ -35,6 +48,8 @@ async def serve(route: Route, guest: Stream) -> None:
         if handling is Handling.PASS_THROUGH:
             return await _relay(route, guest, handling)
         start = await _first_bytes(route, guest, tls=True)
+    if sniffing.is_plain_http2(start):
+        raise route.needs_pass_through(_NEEDS_HTTP2)
     if _expects_http(route) or sniffing.is_http(start):
         return await http.serve(route, guest, tls=tls)
     return await _relay(route, guest, Handling.DETECT, tls=tls)
@@ -47,14 +62,35 @@ def _expects_http(route: Route) -> bool:
 async def _first_bytes(route: Route, guest: Stream, *, tls: bool) -> bytes:
     """Empty if the server spoke first."""
     expects_http = _expects_http(route)
+    peek = functools.partial(_peek_after_handshake, route, guest) if tls else guest.peek
     try:
         async with asyncio.timeout(HANDSHAKE_SECONDS if expects_http else _GREETING_SECONDS):
-            return await guest.peek()
+            return await peek()
     except TimeoutError:
         if expects_http:
             raise
     upstream = await route.dial(tls=tls)
-    return b"" if await race(guest.peek(), upstream.stream.peek()) else await guest.peek()
+    return b"" if await race(peek(), upstream.stream.peek()) else await guest.peek()
+
+
+async def _peek_after_handshake(route: Route, guest: Stream) -> bytes:
+    """Many clients check a pin only now, and hang up with no alert."""
+    try:
+        if start := await guest.peek():
+            return start
+    except OSError:
+        _report_hang_up(route)
+        raise
+    _report_hang_up(route)
+    return b""
+
+
+def _report_hang_up(route: Route) -> None:
+    decisions = route.context.decisions
+    # A pool may open a connection for a request that another one then carries.
+    if not decisions.allowed_since(route.began, str(route.to.host)):
+        reason = "the client hung up on seeing the proxy's certificate, as one with a pin does"
+        decisions.refused(str(route), route.needs_pass_through(reason))
 
 
 def _check_server_name(route: Route, sent: str | None) -> None:
@@ -70,13 +106,13 @@ def _check_server_name(route: Route, sent: str | None) -> None:
 async def _end_tls(route: Route, guest: Stream) -> Tls:
     context = route.context.authority.context(route.to.claimed or route.to.host)
     try:
-        return await Tls(guest, context).handshake()
+        secured = await Tls(guest, context).handshake()
     except OSError as error:
-        raise Refusal(
-            "the client broke off TLS; one that pins certificates or needs HTTP/2 needs a "
-            "pass-through rule",
-            status=502,
-        ) from error
+        reason = "the client broke off TLS, as one with a pin or its own list of authorities does"
+        raise route.needs_pass_through(reason) from error
+    if secured.protocol == "h2":
+        raise route.needs_pass_through(_NEEDS_HTTP2)
+    return secured
 
 
 async def _relay(route: Route, guest: Stream, handling: Handling, *, tls: bool = False) -> None:

@@ -1,6 +1,7 @@
 """The record of what a kernel was allowed and refused, and the notices that its user sees."""
 
 import datetime
+import itertools
 import logging
 import re
 import time
@@ -13,7 +14,7 @@ from space_kernels.egress.policy import Verdict
 from space_kernels.egress.rules import Rule
 
 OnBlocked = Callable[["Decision"], None]
-WARNED = "warned"
+WARNED, FAILED = "warned", "failed"
 
 _KEPT = 2000
 _NOTICE_SECONDS, _NOTICES_AT_MOST = 10, 5
@@ -70,8 +71,12 @@ class Decisions:
     def allowed(self, what: str, reason: str) -> None:
         self.log.append(Decision(time.time(), "allowed", inert(what), reason))
 
+    def allowed_since(self, moment: float, host: str) -> bool:
+        recent = itertools.takewhile(lambda each: each.time >= moment, reversed(self.log))
+        return any(each.outcome == "allowed" and host in each.what for each in recent)
+
     def refused(self, what: str, refusal: Refusal) -> None:
-        outcome = "failed" if refusal.status >= 500 else "blocked"
+        outcome = FAILED if refusal.status >= 500 else "blocked"
         remedy = str(refusal.remedy) if refusal.remedy else None
         self._tell(Decision(time.time(), outcome, inert(what), refusal.reason, remedy))
 

@@ -28,6 +28,7 @@ from space_kernels.errors import SpaceKernelsError
 
 _CONNECT_SECONDS, _HANDSHAKE_SECONDS = 10, 30
 _MOST_ADDRESSES = 8
+_UNKNOWN_ISSUER = (2, 18, 19, 20, 21)  # of OpenSSL's X509_V_ERR codes
 _RTM_GETROUTE, _NLM_F_REQUEST, _NLMSG_ERROR, _RTA_DST, _RTN_UNICAST = 26, 1, 2, 1, 1
 
 
@@ -97,12 +98,12 @@ class Dialer:
         """Only a `named` host goes to a proxy by name, since the proxy resolves it again."""
         proxy = self._proxy(to, kinds, plain_http)
         if not kinds and not (proxy and named):
-            raise Refusal("the host cannot resolve that name", status=502)
+            raise Refusal("its name was not found in DNS", status=502)
         if proxy is None:
-            tcp = await _connect(list(kinds), to.port, "it")
+            tcp = await _connect(list(kinds), to.port, "the host")
             return Upstream(tcp, tcp)
         addresses = await self._resolve(proxy.host, proxy.port)
-        tcp = await _connect(addresses, proxy.port, "the host's proxy")
+        tcp = await _connect(addresses, proxy.port, "this host's proxy")
         try:
             stream = await self.secure(tcp, to, proxy.host) if proxy.tls else tcp
             if plain_http and named:
@@ -124,7 +125,9 @@ class Dialer:
                 server = name or to.claimed or str(self._real_host(to))
                 return await Tls(stream, context, server).handshake()
         except ssl.SSLCertVerificationError as error:
-            reason = f"its certificate is not trusted: {inert(error.verify_message)}"
+            reason = f"its certificate is not trusted: {inert(error.verify_message).rstrip('.')}"
+            if error.verify_code in _UNKNOWN_ISSUER:
+                reason += ", so network.ca_file in config.toml would have to hold its authority"
             raise Refusal(reason, status=502) from error
         except OSError as error:
             raise Refusal("the TLS handshake with it failed", status=502) from error
@@ -166,7 +169,7 @@ async def _connect(addresses: list[Address], port: int, whom: str) -> Tcp:
             return await connect(socket.socket(family), str(address), port)
         except OSError as error:
             code = error.errno or errno.ETIMEDOUT
-    raise Refusal(f"{whom} cannot be reached: {os.strerror(code)}", status=502)
+    raise Refusal(f"{whom} is down or out of reach: {os.strerror(code)}", status=502)
 
 
 async def connect(sock: socket.socket, address: str, port: int) -> Tcp:

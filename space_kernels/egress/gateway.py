@@ -13,6 +13,7 @@ from typing import Any
 
 from space_kernels.egress import connection, inbound, resolver
 from space_kernels.egress.access import Access
+from space_kernels.egress.addresses import Kind
 from space_kernels.egress.authority import Authority
 from space_kernels.egress.credentials import Credentials
 from space_kernels.egress.decisions import Decision, Decisions, OnBlocked, Refusal
@@ -29,6 +30,7 @@ from space_kernels.netns.namespaces import Namespace
 
 _SO_ORIGINAL_DST = 80
 _CONNECTIONS_A_SECOND, _QUERIES_A_SECOND = 400, 1000
+_QUERIES_AT_ONCE = 64
 _DNS_IDLE_SECONDS = 10
 
 
@@ -49,6 +51,7 @@ class Gateway:
     ) -> None:
         self._namespace, self._most_connections = namespace, settings.max_connections
         self._stand_ins = resolver.StandIns(state)
+        self._public_block = settings.public_stand_ins
         self._decisions = Decisions(on_blocked)
         self._context = Context(
             Access(policy, settings.hosts, index),
@@ -157,11 +160,12 @@ class Gateway:
         address, task = IPv4Address(packed), asyncio.current_task()
         assert task
         name = self._stand_ins.name_at(address)
-        route = self._routes[task] = Route(self._context, Destination(name or address, port))
+        to, is_inner = Destination(name or address, port), address in resolver.STAND_INS
+        route = Route(self._context, to, seems_public=bool(name) and not is_inner)
+        self._routes[task] = route
         try:
-            if not name and (
-                address in resolver.STAND_INS or str(address) == layout.GATEWAY_ADDRESS
-            ):
+            is_stand_in = is_inner or address in (self._public_block or ())
+            if not name and (is_stand_in or str(address) == layout.GATEWAY_ADDRESS):
                 raise Refusal("no name that was looked up has this address")
             await connection.serve(route, guest)
             return route.close()
@@ -176,7 +180,7 @@ class Gateway:
         try:
             guest = await inbound.dial_guest(self._namespace, port)
         except inbound.NoRelay as error:
-            self._decisions.refused(f"the forwarded port {port}", Refusal(str(error), status=502))
+            self._decisions.refused(f"Forwarding to port {port}", Refusal(str(error), status=502))
             raise
         throttle, is_cut = self._context.throttle, True
         try:
@@ -186,14 +190,22 @@ class Gateway:
             guest.close(reset=is_cut)
 
     async def _answer_datagrams(self) -> None:
-        server = self._namespace.dns_socket
-        while True:
-            await ready(server)
+        server, room = self._namespace.dns_socket, asyncio.Semaphore(_QUERIES_AT_ONCE)
+
+        async def answer(query: bytes, sender: tuple[str, int]) -> None:
             with contextlib.suppress(OSError):
-                query, sender = server.recvfrom(resolver.LONGEST_QUERY)
-                if reply := resolver.answer(query, self._stand_ins, self._allows_name):
+                if reply := await resolver.answer(query, self._allows_name, self._stand_in_for):
                     server.sendto(reply, sender)
-            await self._queries.take(1)
+
+        async with asyncio.TaskGroup() as answers:
+            while True:
+                await ready(server)
+                with contextlib.suppress(OSError):
+                    query, sender = server.recvfrom(resolver.LONGEST_QUERY)
+                    await room.acquire()
+                    task = answers.create_task(answer(query, sender))
+                    task.add_done_callback(lambda _: room.release())
+                await self._queries.take(1)
 
     async def _answer_stream(self, guest: Tcp) -> None:
         while True:
@@ -201,10 +213,19 @@ class Gateway:
                 if not await guest.peek():
                     return
                 query = await guest.read_exactly(int.from_bytes(await guest.read_exactly(2)))
-                if not (reply := resolver.answer(query, self._stand_ins, self._allows_name)):
+                reply = await resolver.answer(query, self._allows_name, self._stand_in_for)
+                if not reply:
                     return
                 await guest.write(len(reply).to_bytes(2) + reply)
             await self._queries.take(1)
+
+    async def _stand_in_for(self, name: str) -> IPv4Address:
+        """Only a public host gets a public one, so that a program's own check keeps its meaning."""
+        if self._public_block:
+            found = await self._context.dialer.locate(Destination(name, 443))
+            if set(found.values()) <= {Kind.PUBLIC}:
+                return self._stand_ins.address_of(name, self._public_block)
+        return self._stand_ins.address_of(name)
 
     def _allows_name(self, name: str) -> bool:
         verdict = self._context.access.judge_name(name)

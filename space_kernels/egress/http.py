@@ -69,7 +69,8 @@ async def _another_request(route: Route, guest: Stream) -> bool:
 
 
 def _explanation(refusal: Refusal) -> bytes:
-    text = f"space-kernels stopped this request: {refusal.reason}.\n"
+    verb = "could not complete" if refusal.status >= 500 else "stopped"
+    text = f"space-kernels {verb} this request: {refusal.reason}.\n"
     if refusal.remedy:
         text += f"This rule would allow it: {refusal.remedy}\n"
     start = f"HTTP/1.1 {refusal.status} {http.HTTPStatus(refusal.status).phrase}".encode()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ipaddress import ip_network
 
 from space_kernels.egress.addresses import Address, Host, Kind, authority
-from space_kernels.egress.rules import EVERYWHERE, WEB_PORTS, WEBSOCKET, Rule, Site
+from space_kernels.egress.rules import ALL_PORTS, EVERYWHERE, WEB_PORTS, WEBSOCKET, Rule, Site
 from space_kernels.egress.url_paths import possibly_under, surely_under
 
 
@@ -66,7 +66,7 @@ class Policy:
         return _verdict(
             [r for r in self.deny if r.covers(name) and not (r.ports or r.limits_requests)],
             [r for r in self.allow if r.covers(name)],
-            Rule(name),
+            Rule(name, ALL_PORTS),  # a look-up does not say which port is wanted
         )
 
     def judge_connection(self, to: Destination) -> Verdict:
@@ -119,6 +119,12 @@ class Policy:
         if not isinstance(to.host, str) and not self._denies_names(to.port):
             return Handling.RELAY
         return Handling.HTTP_ONLY if to.port in WEB_PORTS else Handling.DETECT
+
+    def pass_through_for(self, to: Destination, kind: Kind) -> Rule | None:
+        """The rule that would leave TLS to the client, unless a denial needs its requests read."""
+        host = to.host if isinstance(to.host, str) else ip_network(to.host)
+        rule = Rule(host, ((to.port, to.port),), pass_through=True)
+        return rule if self.allowing(rule).handling(to, kind) <= Handling.PASS_THROUGH else None
 
     def limits_requests(self, to: Destination) -> bool:
         return any(rule.limits_requests for rule in (*self._grants(to), *self._denials(to)))

@@ -1,11 +1,11 @@
-"""The guest's DNS. It never asks another server: an allowed name gets a stand-in address.
+"""The guest's DNS. It passes no query on: an allowed name gets a stand-in address.
 
 A connection to that address tells the proxy the name, which the host then resolves itself.
 """
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from ipaddress import IPv4Address, IPv4Network
 
 import dns.exception
@@ -50,8 +50,12 @@ class StandIns:
         names = {name: str(address) for name, address in self._addresses.items()}
         return json.dumps({"format": _FORMAT, "names": names}).encode()
 
-    def address_of(self, name: str) -> IPv4Address:
-        address = self._addresses.pop(name, None) or self._free_address(name)
+    def address_of(self, name: str, block: IPv4Network = STAND_INS) -> IPv4Address:
+        address = self._addresses.pop(name, None)
+        if address and address not in block:
+            del self._names[address]
+            address = None
+        address = address or self._free_address(name, block)
         self._addresses[name], self._names[address] = address, name
         if len(self._addresses) > _NAMES_KEPT:
             del self._names[self._addresses.pop(next(iter(self._addresses)))]
@@ -59,20 +63,24 @@ class StandIns:
 
     def name_at(self, address: IPv4Address) -> str | None:
         if name := self._names.get(address):
-            self.address_of(name)
+            self._addresses[name] = self._addresses.pop(name)
         return name
 
-    def _free_address(self, name: str) -> IPv4Address:
+    def _free_address(self, name: str, block: IPv4Network) -> IPv4Address:
         # By hash and not in turn, so that a forgotten address seldom comes to mean another name.
         digest = name.encode()
         while True:
             digest = hashlib.sha256(digest).digest()
-            address = STAND_INS[1 + int.from_bytes(digest) % (STAND_INS.num_addresses - 2)]
+            address = block[1 + int.from_bytes(digest) % (block.num_addresses - 2)]
             if address not in self._names:
                 return address
 
 
-def answer(packet: bytes, stand_ins: StandIns, allows: Callable[[str], bool]) -> bytes | None:
+async def answer(
+    packet: bytes,
+    allows: Callable[[str], bool],
+    address_of: Callable[[str], Awaitable[IPv4Address]],
+) -> bytes | None:
     """The reply to one query, or None if it is not one."""
     try:
         query = dns.message.from_wire(packet[:LONGEST_QUERY], question_only=True)
@@ -89,6 +97,6 @@ def answer(packet: bytes, stand_ins: StandIns, allows: Callable[[str], bool]) ->
     if name is None or name.endswith(".arpa") or not allows(name):
         reply.set_rcode(dns.rcode.NXDOMAIN)
     elif (question.rdclass, question.rdtype) == (dns.rdataclass.IN, dns.rdatatype.A):
-        address = str(stand_ins.address_of(name))
+        address = str(await address_of(name))
         reply.answer.append(dns.rrset.from_text(question.name, _TTL, "IN", "A", address))
     return reply.to_wire()

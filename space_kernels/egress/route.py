@@ -1,8 +1,10 @@
 """Where one connection leads, and whether the policy still lets it."""
 
+import time
 from dataclasses import dataclass, replace
 
 from space_kernels.egress.access import Access, Kinds
+from space_kernels.egress.addresses import Kind
 from space_kernels.egress.authority import Authority
 from space_kernels.egress.credentials import Credentials
 from space_kernels.egress.decisions import Decisions, Refusal, require
@@ -25,8 +27,10 @@ class Context:
 
 
 class Route:
-    def __init__(self, context: Context, to: Destination) -> None:
-        self.context, self.to = context, to
+    def __init__(self, context: Context, to: Destination, *, seems_public: bool = False) -> None:
+        """`seems_public` says that the guest was given a public address for the name."""
+        self.context, self.to, self._seems_public = context, to, seems_public
+        self.began = time.time()
         self.upstream: Upstream | None = None
         self._kinds: Kinds = {}
         self._secured = False
@@ -49,6 +53,8 @@ class Route:
         """Resolves the name, once and only if it is allowed, and keeps the addresses that are."""
         self.check()
         found = await self.context.dialer.locate(self.to)
+        if self._seems_public and set(found.values()) - {Kind.PUBLIC}:
+            raise Refusal("it was public when it was looked up, and now is not")
         access = self.context.access
         verdicts = {at: access.judge_address(self.to, at, kind) for at, kind in found.items()}
         self._kinds = {at: kind for at, kind in found.items() if verdicts[at].allowed}
@@ -86,9 +92,17 @@ class Route:
                 self.to, self._kinds, plain_http=plain_http, named=named
             )
         if tls and not self._secured:
-            secured = await dialer.secure(self.upstream.stream, self.to)
+            try:
+                secured = await dialer.secure(self.upstream.stream, self.to)
+            except Refusal as refusal:
+                raise self.needs_pass_through(refusal.reason) from refusal
             self.upstream.stream, self._secured = secured, True
         return self.upstream
+
+    def needs_pass_through(self, reason: str) -> Refusal:
+        if rule := self.context.access.pass_through_for(self.to, self._kinds):
+            return Refusal(reason, rule, status=502)
+        return Refusal(f"{reason}, and a deny rule rules out pass-through", status=502)
 
     def close(self, *, reset: bool = False) -> None:
         if self.upstream:

@@ -81,6 +81,10 @@ class Rule:
     def limits_requests(self) -> bool:
         return bool(self.methods or self.paths)
 
+    @property
+    def port_count(self) -> int:
+        return sum(last - first + 1 for first, last in self._opened_ports)
+
     def covers(self, host: Host) -> bool:
         if not isinstance(self.host, str):
             return not isinstance(host, str) and plain(host) in self.host

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from ipaddress import ip_address, ip_network
+from ipaddress import IPv4Network, ip_address, ip_network
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -13,7 +13,9 @@ from space_kernels.base.units import GIB, MIB
 from space_kernels.egress.addresses import (
     Address,
     Host,
+    Kind,
     Network,
+    classify,
     parse_authority,
     parse_written_name,
 )
@@ -37,6 +39,7 @@ class Settings:
     # Bytes a second, both ways together.
     bandwidth: int = GIB
     unsafe_public_ranges: tuple[Network, ...] = ()
+    public_stand_ins: IPv4Network | None = None
 
 
 def read_network(value: object, place: str, base: Path) -> Settings:
@@ -48,6 +51,7 @@ def read_network(value: object, place: str, base: Path) -> Settings:
         "max_connections": values.whole_number(1, 65535),
         "bandwidth": values.size(MIB),
         "unsafe_public_ranges": values.list_of(_network),
+        "public_stand_ins": _public_block,
     }
     return Settings(**values.fields(value, place, readers))
 
@@ -112,6 +116,14 @@ def _hosts(value: object, place: str) -> dict[str, Address]:
             expected = 'an address, with both it and the name in quotes: "db.local" = "127.0.0.1"'
             raise values.wrong(item, f"{place}.{written}", expected) from None
     return hosts
+
+
+def _public_block(value: object, place: str) -> IPv4Network:
+    with contextlib.suppress(ValueError):
+        block = IPv4Network(str(value).strip())
+        if block.prefixlen == 16 and all(classify(a[0]) is Kind.PUBLIC for a in block.subnets(8)):
+            return block
+    raise values.wrong(value, place, 'a /16 of public IPv4 addresses, such as "30.0.0.0/16"')
 
 
 def _network(value: object, place: str) -> Network:

@@ -97,6 +97,10 @@ class Tls(Stream):
         self._inner, self._in, self._out = inner, ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._in, self._out, server is None, server)
 
+    @property
+    def protocol(self) -> str | None:
+        return self._tls.selected_alpn_protocol()
+
     async def handshake(self) -> "Tls":
         received = 0
         while received < _LONGEST_HANDSHAKE:

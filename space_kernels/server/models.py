@@ -61,7 +61,7 @@ def blocked(decisions: Iterable[EgressDecision]) -> list[dict[str, Any]]:
     """What is still blocked, newest first, and each once."""
     found: dict[str, dict[str, Any]] = {}
     for each in sorted(decisions, key=lambda decision: decision.time):
-        if each.outcome == "blocked" and not each.allowed_now:
+        if (each.outcome == "blocked" or each.rule) and not each.allowed_now:
             count = found.pop(each.what, {}).get("count", 0) + 1
             details = _fields(each, "what", "reason", "rule", "allowable")
             found[each.what] = {"time": _time(each.time), **details, "count": count}

@@ -181,6 +181,10 @@ class Origin(_Http):
             self.reply(b"ok", headers={"Content-Length": 100})
         elif path == "/ambiguous":
             self.reply(b"0\r\n\r\n", headers={"Transfer-Encoding": "chunked"})
+        elif path.startswith("/channel/"):
+            package = {"name": "demo", "version": "1.0", "build": "0", "build_number": 0}
+            listed = json.dumps({"packages": {"demo-1.0-0.tar.bz2": package}}).encode()
+            self.reply(listed, 200 if path.endswith("/repodata.json") else 404)
         elif path == "/socket":
             self._websocket()
         elif path == "/repo.git/info/refs":

@@ -27,7 +27,7 @@ def test_a_denied_name_gets_no_answer_and_causes_no_query(start, world):
 
     assert not kernel.reaches("forbidden.test")
     assert world.resolver.requests == world.forbidden.connections == []
-    assert kernel.notices == [("forbidden.test (no rule allows it)", "forbidden.test")]
+    assert kernel.notices == [("forbidden.test (no rule allows it)", "forbidden.test:*")]
     assert kernel.reaches("allowed.test")
     assert world.resolver.requests.count(("allowed.test", "A")) == 1
 
@@ -44,6 +44,27 @@ def test_the_rule_in_a_notice_allows_what_was_blocked(start, world):
         "blocked allowed.test:8443 (no rule allows it)",
         "allowed GET https://allowed.test:8443/ (allowed by allowed.test:8443)",
     ]
+
+
+@pytest.mark.parametrize("port", [80, 443, 8080, 8443])
+def test_one_rule_allows_a_blocked_request_whatever_its_port(start, port):
+    kernel = start()
+    assert not kernel.reaches("allowed.test", port)
+
+    kernel.change("allowing", kernel.notices[0][1])
+
+    assert kernel.reaches("allowed.test", port)
+
+
+def test_the_rule_for_a_fixed_name_opens_only_the_port_that_was_asked_for(start, world):
+    kernel = start(network={"hosts": {"mock.test": "127.0.0.1"}})
+    assert not kernel.reaches("mock.test", 8080)
+    assert world.loopback.connections == []
+
+    kernel.change("allowing", kernel.notices[0][1])
+
+    assert kernel.reaches("mock.test", 8080)
+    assert not kernel.reaches("mock.test", 80)
 
 
 def test_ordinary_clients_need_no_proxy_settings(start):

@@ -51,7 +51,6 @@ def test_methods_and_paths_limit_requests(start, world):
         b"GET / HTTP/1.1\r\nHost : allowed.test",
         b"GET http://twin.test/ HTTP/1.1\r\nHost: allowed.test",
         b"CONNECT twin.test:443 HTTP/1.1\r\nHost: allowed.test",
-        b"PRI * HTTP/2.0",
         b"not http at all",
         pytest.param(b"GET / HTTP/1.1\r\nHost: allowed.test\r\nA: " + b"a" * 100_000, id="huge"),
     ],

@@ -54,7 +54,8 @@ def test_no_damaged_query_breaks_the_resolver(position, damage):
     query = dns.message.make_query("a.test", "A", id=1).to_wire()
     query = query[:position] + damage + query[position + len(damage) :]
 
-    reply = resolver.answer(query, resolver.StandIns(), lambda name: True)
+    address_of = mock.AsyncMock(return_value=resolver.STAND_INS[1])
+    reply = asyncio.run(resolver.answer(query, lambda name: True, address_of))
 
     assert reply is None or reply[:2] == query[:2]
 

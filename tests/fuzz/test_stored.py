@@ -53,6 +53,7 @@ CONFIG = {
         "proxy": "http://p.test:3128",
         "bandwidth": "1GiB",
         "unsafe_public_ranges": ["10.0.0.0/8"],
+        "public_stand_ins": "30.0.0.0/16",
     },
     "snapshots": {
         "store": "s3://bucket/a",

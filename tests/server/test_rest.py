@@ -265,7 +265,7 @@ def test_a_blocked_connection_is_listed_until_it_is_allowed(api, server, page, k
     events.wait_for(page.id, "blocked")
 
     [blocked] = api("GET", f"{kernel}/egress")["blocked"]
-    assert (blocked["rule"], blocked["allowable"]) == ("allowed.test", True)
+    assert (blocked["rule"], blocked["allowable"]) == ("allowed.test:*", True)
     api("POST", f"{kernel}/egress", {"allow": blocked["rule"]}, 204)
 
     assert page.value(reaches)

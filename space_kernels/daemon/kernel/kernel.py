@@ -25,7 +25,7 @@ from space_kernels.daemon.storage.user_storage import UNDO
 from space_kernels.daemon.templates.templates import Template
 from space_kernels.daemon.vm.sandbox import Sandbox
 from space_kernels.daemon.vm.snapshot import Unpacked, unpacked
-from space_kernels.egress.decisions import WARNED, Decision, Remedy
+from space_kernels.egress.decisions import FAILED, WARNED, Decision, Remedy
 from space_kernels.egress.rules import Rule
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.link.streams import Stream
@@ -676,6 +676,11 @@ class Kernel:
         if decision.outcome == WARNED:
             self.relay.notify(f"{decision.what} {decision.reason}")
             return
-        what, rule = f"{decision.what} ({decision.reason})", decision.remedy
-        self.relay.notify(notices.blocked(what, self._owner.remedy(self, rule), self.id))
-        self._owner.announce(self, "blocked")
+        what, reason = decision.what, decision.reason
+        remedy = self._owner.remedy(self, decision.remedy)
+        if decision.outcome == FAILED:
+            self.relay.notify(notices.failed(what, reason, remedy, self.id))
+        else:
+            self.relay.notify(notices.blocked(f"{what} ({reason})", remedy, self.id))
+        if decision.outcome != FAILED or remedy.rule:
+            self._owner.announce(self, "blocked")

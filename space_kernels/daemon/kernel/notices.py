@@ -53,6 +53,10 @@ def older_disk(saved: float | None) -> str:
     return f"This kernel's VM was lost, so its own disk {now}. Workspace files are unchanged."
 
 
+def _allowing(rule: str, kernel_id: str) -> str:
+    return "run on the host: " + shlex.join(["space-kernels", "egress", "allow", kernel_id, rule])
+
+
 def blocked(what: str, remedy: Remedy, kernel_id: str) -> str:
     is_index = remedy.rule == PACKAGE_INDEX
     if not (remedy.rule and remedy.allowable):
@@ -60,10 +64,20 @@ def blocked(what: str, remedy: Remedy, kernel_id: str) -> str:
             " This kernel may not use the package index. Choose one whose profile has "
             f'package_index = true, or has "{PACKAGE_INDEX}" in may_allow.'
         )
-        return f"The network refused {what}.{advice if is_index else ''}"
-    command = shlex.join(["space-kernels", "egress", "allow", kernel_id, remedy.rule])
+        return f"Blocked: the sandbox refused {what}.{advice if is_index else ''}"
     aim = "let pip read the host's package index, with variables kept" if is_index else "allow it"
-    return f"Blocked {what}. To {aim}, run on the host: {command}"
+    return f"Blocked {what}. To {aim}, {_allowing(remedy.rule, kernel_id)}"
+
+
+def failed(what: str, reason: str, remedy: Remedy, kernel_id: str) -> str:
+    """The rules allowed it. The only rule that can still help is one for pass-through."""
+    text = f"{what} failed: {reason}."
+    if not remedy.rule:
+        return text
+    text += " With pass-through the client talks to the server itself, and cannot use secrets."
+    if remedy.allowable:
+        return f"{text} For that, {_allowing(remedy.rule, kernel_id)}"
+    return f'{text} For that, start a kernel whose profile allows "{remedy.rule}".'
 
 
 def about_no_network(message: Message) -> str | None:

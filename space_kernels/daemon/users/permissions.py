@@ -164,6 +164,13 @@ def obstacle_to_index(spec: VmSpec) -> NotPermitted | None:
     return None
 
 
+def bounds_of(config: Config, profile: str, ceiling: Sequence[str] | None) -> list[Rule]:
+    """Each rule that has a say in what a kernel may be allowed."""
+    allowed = config.profiles[profile].allow if profile in config.profiles else ()
+    may_allow = config.access.get(profile, Access()).may_allow
+    return [read_rule(each, "A rule") for each in (*allowed, *(may_allow or ()), *(ceiling or ()))]
+
+
 def obstacle_to_allowing(
     rule: Rule,
     config: Config,

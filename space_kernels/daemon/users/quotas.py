@@ -13,7 +13,7 @@ from space_kernels.daemon.users.permissions import Caller
 from space_kernels.egress.decisions import Remedy
 from space_kernels.egress.dialer import site_of
 from space_kernels.egress.package_index import default_host
-from space_kernels.egress.rules import PACKAGE_INDEX, Rule
+from space_kernels.egress.rules import ALL_PORTS, PACKAGE_INDEX, Rule
 from space_kernels.errors import BadInput, NotPermitted
 
 _MOST_RULES = 10_000
@@ -61,6 +61,8 @@ class Quotas:
             rule = permissions.rule_from_caller(text or "")
         except BadInput:
             return Remedy(text)
+        if rule.ports == ALL_PORTS:
+            return self._remedy_for_look_up(spec, rule)
         site = site_of(self._config.current().network)
         holds = permissions.within(rule, spec.profile.allow, site)
         found = Remedy(text, not self._obstacle_to_allowing(spec, rule), holds)
@@ -68,6 +70,16 @@ class Quotas:
             host = self.remedy(spec, default_host())  # the name that the guest asked for
             return host if host.allowable else found
         return found
+
+    def _remedy_for_look_up(self, spec: VmSpec, rule: Rule) -> Remedy:
+        """The port is not known, so it opens as many as the user may on that name."""
+        name = str(rule.host)
+        holds = any(permissions.rule_from_caller(each).covers(name) for each in spec.profile.allow)
+        bounds = permissions.bounds_of(self._config.current(), spec.profile.name, spec.ceiling)
+        choices = [rule, *(Rule(name, each.ports) for each in bounds if each.covers(name))]
+        allowable = [each for each in choices if not self._obstacle_to_allowing(spec, each)]
+        widest = max(allowable, key=lambda each: each.port_count, default=Rule(name))
+        return Remedy(str(widest), bool(allowable), holds)
 
     def checked_rule(self, spec: VmSpec, text: str, *, allow: bool) -> Rule:
         rule = permissions.rule_from_caller(text)

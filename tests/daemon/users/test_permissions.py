@@ -32,6 +32,9 @@ CONFIG = parse_config(
     may_allow = ["*"]
     [profiles.pip]
     may_allow = ["Package  Index"]
+    [profiles.ports]
+    allow = ["held.test"]
+    may_allow = ["web.test", "a.test:22", "a.test:8000-8100"]
     [system.quota]
     kernels = 2
     memory = "4GiB"
@@ -110,13 +113,26 @@ def test_a_rule_is_added_only_within_the_profile_and_the_kernels_limits(
     assert (obstacle is None) == permitted
 
 
-def remedy_for_pip(profile, limits=None, agent=AGENT, user=None):
+def remedy_for(rule, profile, limits=None, agent=AGENT, user=None):
     limits = limits or Limits()
     profile = permissions.narrowed(CONFIG.profile(profile), limits, SITE)
     ceiling = None if limits.allow is None else profile.allow
     spec = VmSpec(profile, None, None, "", {}, {}, True, "", ceiling, agent)
     quotas = Quotas(SimpleNamespace(current=lambda: CONFIG), SimpleNamespace(user=user))
-    return quotas.remedy(spec, "package index")[:2]
+    return quotas.remedy(spec, rule)
+
+
+def remedy_for_pip(*arguments, **keywords):
+    return remedy_for("package index", *arguments, **keywords)[:2]
+
+
+def test_a_blocked_look_up_is_offered_as_many_ports_as_its_user_may_open():
+    assert remedy_for("a.test:*", "python") == ("a.test:*", True, False)
+    assert remedy_for("a.test:*", "public", user="ada") == ("a.test:*", True, False)
+    assert remedy_for("a.test:*", "python", user="ada") == ("a.test", False, False)
+    assert remedy_for("a.test:*", "ports", user="ada") == ("a.test:8000-8100", True, False)
+    assert remedy_for("web.test:*", "ports", user="ada") == ("web.test", True, False)
+    assert remedy_for("held.test:*", "ports").holds
 
 
 def test_the_index_is_offered_only_where_it_can_be_allowed_and_else_the_host_that_was_asked_for():
