@@ -39,7 +39,8 @@ class Channel:
         self._listen()
 
     def _listen(self) -> None:
-        self._loop.add_reader(self._listener, self._accept)
+        # By number: given a new socket, asyncio formats it for a KeyError that it then drops.
+        self._loop.add_reader(self._listener.fileno(), self._accept)
 
     def _accept(self) -> None:
         try:
@@ -56,7 +57,7 @@ class Channel:
         connection.setblocking(False)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
         self.peers.append(peer := Peer(connection, self._write))
-        self._loop.add_reader(connection, self._read, peer)
+        self._loop.add_reader(connection.fileno(), self._read, peer)
         peer.queue([self._opening])
         peer.flush()
 

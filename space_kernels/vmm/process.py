@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import re
 import select
@@ -24,16 +25,21 @@ _PIPE_SIZE = 2**16
 _START_SECONDS = 120
 
 
+@functools.cache
+def _boot() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text()
+
+
 def identity(pid: int) -> str:
     """Unlike a pid alone, this never comes to mean another process."""
     started = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
-    return f"{pid} {started} {Path('/proc/sys/kernel/random/boot_id').read_text()}"
+    return f"{pid} {started} {_boot()}"
 
 
 def pid_of(known_as: str) -> int | None:
     """The process with that `identity`: None if it has ended, and 0 if it is from another boot."""
     pid, _, boot = known_as.split(" ") if known_as else ("", "", None)
-    if boot != identity(os.getpid()).split(" ")[2]:
+    if boot != _boot():
         return 0
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         return int(pid) if identity(int(pid)) == known_as else None

@@ -137,8 +137,8 @@ class Workspaces(Protocol):
 async def _in_folder(folder: str, work: Callable[[], T]) -> T:
     """A user's folder may be on a disk that hangs."""
     try:
-        job = asyncio.get_running_loop().run_in_executor(_threads, work)
-        return await asyncio.wait_for(job, PATIENCE_SECONDS)
+        async with asyncio.timeout(PATIENCE_SECONDS):
+            return await asyncio.get_running_loop().run_in_executor(_threads, work)
     except TimeoutError:
         raise SpaceKernelsError(
             f"The folder {folder} did not answer within {PATIENCE_SECONDS:g} s.",

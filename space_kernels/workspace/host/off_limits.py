@@ -9,11 +9,12 @@ from jupyter_core import paths as jupyter
 
 from space_kernels.base.paths import Paths, shipped
 
+_CODE = (Path(__file__).parents[2], shipped("guest"), shipped("images"))
+
 
 def private_folders(paths: Paths) -> list[str]:
     """They hold keys, or code and settings that the host runs."""
-    code = (Path(__file__).parents[2], shipped("guest"), shipped("images"))
-    ours = (paths.config, paths.data, paths.state, paths.sockets, *code)
+    ours = (paths.config, paths.data, paths.state, paths.sockets, *_CODE)
     theirs = (
         jupyter.jupyter_runtime_dir(),
         jupyter.jupyter_data_dir(),
