@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from space_kernels.base import threads
@@ -150,15 +151,15 @@ class LocalWorkspaces:
     """For a daemon that has its user's rights, and sees the same files."""
 
     async def locate(self, porter: str, wanted: Wanted) -> Location:
-        return await _in_folder(wanted.cwd, lambda: locate(wanted))
+        return await _in_folder(wanted.cwd, partial(locate, wanted))
 
     async def cwd(self, share: Share, wanted: str) -> str:
         if wanted == share.root == share.on_host:
             return wanted
-        return await _in_folder(wanted, lambda: share.cwd(wanted))
+        return await _in_folder(wanted, partial(share.cwd, wanted))
 
     async def serve(
         self, shares: Sequence[Share], agent: int, connection: Connection, tell: Tell
     ) -> Files:
-        server = await _in_folder(shares[0].on_host, lambda: open_server(shares, agent))
+        server = await _in_folder(shares[0].on_host, partial(open_server, shares, agent))
         return FileService(server, connection, tell)
