@@ -41,10 +41,14 @@ async def _serve(route: Route, guest: Stream) -> None:
     if tls:
         # Handshakes are costly, so those that a guest lines up must take turns.
         await route.context.throttle.take(len(start))
-        async with asyncio.timeout(HANDSHAKE_SECONDS):
-            _check_server_name(route, await sniffing.server_name(guest))
-            if handling is not Handling.PASS_THROUGH:
-                guest = await _end_tls(route, guest)
+        try:
+            async with asyncio.timeout(HANDSHAKE_SECONDS):
+                _check_server_name(route, await sniffing.server_name(guest))
+                if handling is not Handling.PASS_THROUGH:
+                    guest = await _end_tls(route, guest)
+        except TimeoutError as error:
+            reason = f"the client did not finish its TLS handshake in {HANDSHAKE_SECONDS} s"
+            raise Refusal(reason, status=502) from error
         if handling is Handling.PASS_THROUGH:
             return await _relay(route, guest, handling)
         start = await _first_bytes(route, guest, tls=True)

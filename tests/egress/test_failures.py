@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from space_kernels.egress import connection
 from tests.egress.conftest import PATIENCE
 
 
@@ -124,6 +125,15 @@ def test_http2_without_pass_through_reaches_no_server(start, world):
         sock.recv(1)
 
     assert world.allowed.connections == []
+
+
+def test_a_client_that_is_too_slow_for_its_handshake_is_told(start, monkeypatch):
+    monkeypatch.setattr(connection, "HANDSHAKE_SECONDS", 2)
+    kernel = start("allowed.test")
+
+    kernel.connect("allowed.test", 443).sendall(b"\x16\x03")
+
+    assert "did not finish its TLS handshake in 2 s" in notice(kernel)[0]
 
 
 def test_pass_through_is_not_offered_where_a_denial_would_defeat_it(start, world):

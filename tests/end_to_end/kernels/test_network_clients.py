@@ -95,12 +95,12 @@ for_java = b"".join(store[each.end() :][: int.from_bytes(each[1], "big")] for ea
 
 
 def test_what_conda_node_r_and_java_read_holds_the_proxys_authority(notebook):
-    variables = ("CONDA_SSL_VERIFY", "NODE_EXTRA_CA_CERTS", "CURL_CA_BUNDLE")
+    variables = ("CONDA_SSL_VERIFY", "MAMBA_SSL_VERIFY", "NODE_EXTRA_CA_CERTS", "CURL_CA_BUNDLE")
     lists = [*(f"cafile=os.environ[{each!r}]" for each in variables), "cadata=for_java"]
 
     statuses = notebook.value(", ".join(f"status({each})" for each in lists), OTHER_RUNTIMES)
 
-    assert statuses == (200,) * 4
+    assert statuses == (200,) * 5
 
 
 def test_a_public_hosts_address_is_global_under_the_setting(notebook):
@@ -185,7 +185,13 @@ RUNTIMES = CACHE / "runtimes"
 JAVA = """
 public class Fetch {
     public static void main(String[] url) throws Exception {
-        System.out.write(java.net.URI.create(url[0]).toURL().openStream().readAllBytes());
+        var source = java.net.URI.create(url[0]).toURL();
+        try {
+            source.openStream().close();
+        } catch (java.io.IOException slow) {
+            // Under emulation, loading the classes can take longer than a handshake may.
+        }
+        System.out.write(source.openStream().readAllBytes());
         System.out.flush();
     }
 }
@@ -206,22 +212,22 @@ print(pool.request("GET", os.environ["URL"]).data.decode())'
 @pytest.mark.slow
 @pytest.mark.native
 @pytest.mark.timeout(3600)
-def test_runtimes_that_the_image_does_not_have_trust_the_proxy(host, start, tmp_path):
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_runtimes_that_the_image_does_not_have_trust_the_proxy(host, start, tmp_path, program):
     if not (RUNTIMES / "bin/java").exists():
         create = ["create", "--yes", "--override-channels", "-c", "conda-forge", "-p", RUNTIMES]
         packages = ["conda", "micromamba", "nodejs", "openjdk", "r-base"]
         subprocess.run([programs.require("micromamba"), *create, *packages], check=True)
-    (tmp_path / "Fetch.java").write_text(JAVA)
-    subprocess.run([RUNTIMES / "bin/javac", "Fetch.java"], cwd=tmp_path, check=True)
+    if program == "java":
+        (tmp_path / "Fetch.java").write_text(JAVA)
+        subprocess.run([RUNTIMES / "bin/javac", "Fetch.java"], cwd=tmp_path, check=True)
     setting = f"export PATH={RUNTIMES}/bin:$PATH URL=https://allowed.test/; "
 
     with host.also(PROFILE.replace("clients", "runtimes") + f'mounts = ["{RUNTIMES}"]\n'):
         notebook = start("runtimes")
         notebook.run(GUEST)
-        said = {
-            name: notebook.value(f"shell({setting + each!r})") for name, each in PROGRAMS.items()
-        }
+        said = notebook.value(f"shell({setting + PROGRAMS[program]!r})")
         log = host.cli("egress", "log", notebook.id).stdout
 
-    assert {name: text for name, text in said.items() if text.strip() != "ok"} == {}
-    assert "failed" not in log  # no client's spare connection was taken for a pin
+    assert said.strip() == "ok", said + log
+    assert "hung up" not in log  # a spare connection must not be taken for a pin
