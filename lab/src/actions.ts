@@ -23,7 +23,11 @@ export async function reportingFailure(title: string, work: () => Promise<unknow
   }
 }
 
-async function confirm(title: string, body: string, accept: Dialog.IButton): Promise<boolean> {
+export async function confirm(
+  title: string,
+  body: string,
+  accept: Dialog.IButton,
+): Promise<boolean> {
   const { button } = await showDialog({ title, body, buttons: [Dialog.cancelButton(), accept] });
   return button.accept;
 }

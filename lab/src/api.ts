@@ -1,4 +1,4 @@
-/** The server extension's REST routes for one kernel. */
+/** The server extension's REST routes. */
 
 import { URLExt } from "@jupyterlab/coreutils";
 import { ServerConnection } from "@jupyterlab/services";
@@ -36,16 +36,61 @@ export interface Folder {
   refusal: string | null;
 }
 
+export interface Secret {
+  name: string;
+  stored: boolean;
+  uses: { profile: string; hosts: string[] }[];
+}
+
 const NO_EXTENSION =
   "This Jupyter server does not run the space-kernels extension. " +
   "Check `jupyter server extension list`, and restart the server.";
 const NO_SERVER = "The Jupyter server does not answer. Check that it is running.";
 
-export class KernelApi {
+class Routes {
   constructor(
-    private readonly id: string,
-    private readonly settings: ServerConnection.ISettings,
+    protected readonly settings: ServerConnection.ISettings,
+    private readonly prefix: string,
   ) {}
+
+  protected async request<T>(method: string, route: string, body?: object): Promise<T> {
+    const url = URLExt.join(this.settings.baseUrl, "space-kernels/api", this.prefix, route);
+    const init = { method, body: body && JSON.stringify(body) };
+    const response = await ServerConnection.makeRequest(url, init, this.settings).catch(() => {
+      throw new Error(NO_SERVER);
+    });
+    if (response.ok) {
+      return response.status === 204 ? (undefined as T) : response.json();
+    }
+    if (response.status === 404 && !response.headers.get("Content-Type")?.includes("json")) {
+      throw new Error(NO_EXTENSION);
+    }
+    throw await ServerConnection.ResponseError.create(response);
+  }
+}
+
+export class SecretsApi extends Routes {
+  constructor(settings: ServerConnection.ISettings) {
+    super(settings, "secrets");
+  }
+
+  list(): Promise<Secret[]> {
+    return this.request("GET", "");
+  }
+
+  set(name: string, value: string): Promise<void> {
+    return this.request("PUT", encodeURIComponent(name), { value });
+  }
+
+  remove(name: string): Promise<void> {
+    return this.request("DELETE", encodeURIComponent(name));
+  }
+}
+
+export class KernelApi extends Routes {
+  constructor(id: string, settings: ServerConnection.ISettings) {
+    super(settings, `kernels/${encodeURIComponent(id)}`);
+  }
 
   describe(): Promise<Description> {
     return this.request("GET", "");
@@ -89,21 +134,5 @@ export class KernelApi {
 
   share(folder: string, write: boolean): Promise<{ path: string }> {
     return this.request("POST", "folders", { folder, write });
-  }
-
-  private async request<T>(method: string, route: string, body?: object): Promise<T> {
-    const kernel = encodeURIComponent(this.id);
-    const url = URLExt.join(this.settings.baseUrl, "space-kernels/api/kernels", kernel, route);
-    const init = { method, body: body && JSON.stringify(body) };
-    const response = await ServerConnection.makeRequest(url, init, this.settings).catch(() => {
-      throw new Error(NO_SERVER);
-    });
-    if (response.ok) {
-      return response.status === 204 ? (undefined as T) : response.json();
-    }
-    if (response.status === 404 && !response.headers.get("Content-Type")?.includes("json")) {
-      throw new Error(NO_EXTENSION);
-    }
-    throw await ServerConnection.ResponseError.create(response);
   }
 }

@@ -15,6 +15,7 @@ export const Commands = {
   checkpoint: "space-kernels:checkpoint",
   fork: "space-kernels:fork",
   share: "space-kernels:share",
+  setSecret: "space-kernels:set-secret",
   showPanel: "space-kernels:show-panel",
 };
 

@@ -4,7 +4,7 @@ import { Dialog, showDialog } from "@jupyterlab/apputils";
 import { Widget } from "@lumino/widgets";
 
 type Field = Partial<
-  Pick<HTMLInputElement, "type" | "required" | "value" | "readOnly" | "pattern">
+  Pick<HTMLInputElement, "type" | "required" | "value" | "readOnly" | "pattern" | "autocomplete">
 >;
 
 /** Fields go by their labels. Gives their inputs in order, or null if the user cancels. */

@@ -2,11 +2,13 @@ import { ILayoutRestorer, JupyterFrontEndPlugin } from "@jupyterlab/application"
 import { ICommandPalette, IToolbarWidgetRegistry } from "@jupyterlab/apputils";
 import { INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
 
+import { SecretsApi } from "./api";
 import { addKernelCommands, Commands } from "./commands";
 import { subscribe } from "./events";
 import { offerToShare } from "./folders";
 import { SpaceKernels } from "./kernels";
 import { KernelPanel } from "./panel";
+import { Secrets } from "./secrets";
 import { createToolbarItem } from "./toolbar";
 
 const plugin: JupyterFrontEndPlugin<void> = {
@@ -27,11 +29,19 @@ const plugin: JupyterFrontEndPlugin<void> = {
     subscribe(serviceManager.serverSettings, kernels);
     kernels.folderWanted.connect((_, kernel) => offerToShare(kernel));
 
-    const panel = new KernelPanel(notebooks, kernels, commands);
+    const secrets = new Secrets(new SecretsApi(serviceManager.serverSettings), () =>
+      kernels.changed.emit(),
+    );
+    const panel = new KernelPanel(notebooks, kernels, secrets, commands);
     shell.add(panel, "right", { rank: 200 });
     restorer?.add(panel, panel.id);
 
     addKernelCommands(app, notebooks, kernels);
+    commands.addCommand(Commands.setSecret, {
+      label: "Set Kernel Secret…",
+      caption: "Store a credential that kernels use but never hold",
+      execute: () => secrets.set(),
+    });
     commands.addCommand(Commands.showPanel, {
       label: "Show Kernel Snapshots and Network",
       execute: () => shell.activateById(panel.id),

@@ -11,6 +11,7 @@ import { Folders } from "./folders";
 import { kernelIcon } from "./icons";
 import { SpaceKernel } from "./kernel";
 import { SpaceKernels } from "./kernels";
+import { SecretList, Secrets } from "./secrets";
 import { EMULATED, Status } from "./status";
 import { Timeline } from "./timeline";
 import { KernelView } from "./view";
@@ -42,6 +43,7 @@ export class KernelPanel extends SidePanel {
   constructor(
     private readonly notebooks: INotebookTracker,
     private readonly kernels: SpaceKernels,
+    private readonly secrets: Secrets,
     commands: CommandRegistry,
   ) {
     super();
@@ -64,6 +66,7 @@ export class KernelPanel extends SidePanel {
     ));
     this.addSection("Blocked connections", (kernel) => <BlockedConnections kernel={kernel} />);
     this.addSection("Folders", (kernel) => <Folders kernel={kernel} />);
+    this.addSection("Secrets", (kernel) => <SecretList kernel={kernel} secrets={secrets} />);
 
     const showSections = () => this.content.setHidden(!this.kernel);
     kernels.changed.connect(showSections, this);
@@ -77,6 +80,9 @@ export class KernelPanel extends SidePanel {
 
   protected onAfterShow(): void {
     void this.kernel?.refresh(); // expired snapshots and rules from elsewhere have no event
+    if (this.kernel) {
+      void this.secrets.list.refresh();
+    }
   }
 
   private get kernel(): SpaceKernel | null {

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from space_kernels.base import values
-from space_kernels.errors import SpaceKernelsError
+from space_kernels.errors import BadInput, NotFound, SpaceKernelsError
 from space_kernels.snapshots.bucket import Bucket, Outage
 from space_kernels.snapshots.keys import Key
 from space_kernels.snapshots.manifest import SECRETS
@@ -31,7 +31,7 @@ def checked(value: bytes, origin: str) -> bytes:
         with contextlib.suppress(ValueError, RecursionError):
             value = json.dumps(json.loads(value)).encode()
     if not value or len(value) > LONGEST or any(byte < 0x20 or byte == 0x7F for byte in value):
-        raise SpaceKernelsError(
+        raise BadInput(
             f"{origin} is empty, too long, or more than one line.",
             f"A secret travels in a header, so give one line of at most {LONGEST} bytes.",
         )
@@ -80,7 +80,8 @@ class SecretStore:
             self._objects.put(path, stored)
 
     def get(self, name: str) -> bytes:
-        path, fix = _path(name), f"Run: space-kernels secret set {name}"
+        path = _path(name)
+        fix = f"Use Set Kernel Secret in JupyterLab, or run: space-kernels secret set {name}"
         with explained(f"read the secret {name}"):
             self._refresh(path)
             stored = self._objects.get(path)
@@ -104,7 +105,7 @@ class SecretStore:
 
     def remove(self, name: str) -> None:
         if name not in self.names():
-            raise SpaceKernelsError(
+            raise NotFound(
                 f"There is no secret {name!r}.", "See them with: space-kernels secret list"
             )
         with explained(f"remove the secret {name}"):
@@ -115,4 +116,7 @@ class SecretStore:
 
 
 def _path(name: str) -> str:
-    return f"{SECRETS}/{values.variable_name(name, 'The name of a secret')}"
+    try:
+        return f"{SECRETS}/{values.variable_name(name, 'The name of a secret')}"
+    except SpaceKernelsError as error:
+        raise BadInput(error.cause, error.fix) from None

@@ -103,6 +103,12 @@ class Folder(Struct):
     refusal: str | None = None  # why it cannot be shared
 
 
+class SecretUse(Struct):
+    name: str
+    profile: str
+    hosts: list[str]
+
+
 class Exit(Struct):
     """A line of an attachment."""
 
@@ -292,6 +298,10 @@ class SecretSet(Call[None]):
 
 
 class SecretList(Call[list[str]]): ...
+
+
+class SecretUses(Call[list[SecretUse]]):
+    """What the caller's profiles read from the store, whether or not it is set."""
 
 
 class SecretRemove(Call[None]):

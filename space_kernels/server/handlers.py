@@ -39,7 +39,7 @@ class Route(APIHandler):
     def initialize(self, client: Client, kernels: Kernels, forks: Forks) -> None:
         self._client, self._kernels, self._forks = client, kernels, forks
         # A page that polls must not keep the server from being culled.
-        self._track_activity = self.request.method == "POST"
+        self._track_activity = self.request.method != "GET"
 
     def log_exception(self, typ: Any, value: BaseException | None, tb: Any) -> None:
         if not isinstance(value, SpaceKernelsError):
@@ -57,6 +57,10 @@ class Route(APIHandler):
     def answer(self, model: object, status: int = 200) -> None:
         self.set_status(status)
         self.finish(json.dumps(model))
+
+    def done(self) -> None:
+        self.set_status(204)
+        self.finish()
 
     def body(self, kind: type[Body]) -> Body:
         try:
@@ -144,8 +148,7 @@ class Egress(Route):
         change = self.body(models.RuleChange)
         rule = change.allow or change.deny or ""
         await self.ask(calls.EgressRule(kernel_id, rule, allow=change.allow is not None))
-        self.set_status(204)
-        self.finish()
+        self.done()
 
 
 class Folders(Route):
@@ -160,6 +163,28 @@ class Folders(Route):
         wanted, root = self.body(models.Share), self._kernels.root_dir
         call = share_request(self._client, kernel_id, wanted.folder, write=wanted.write, cwd=root)
         self.answer({"path": await self.ask(call)})
+
+
+class SecretList(Route):
+    @_guarded
+    async def get(self) -> None:
+        ask = self._client.async_ask
+        self.answer(models.secrets(await ask(calls.SecretList()), await ask(calls.SecretUses())))
+
+
+class OneSecret(Route):
+    """No route gives a value back, and the daemon has no call that would."""
+
+    @_guarded
+    async def put(self, name: str) -> None:
+        value = self.body(models.SecretValue).value
+        await self._client.async_ask(calls.SecretSet(name, value.encode().hex()))
+        self.done()
+
+    @_guarded
+    async def delete(self, name: str) -> None:
+        await self._client.async_ask(calls.SecretRemove(name))
+        self.done()
 
 
 class Description(Route):
@@ -179,5 +204,7 @@ ROUTES: dict[str, type[Route]] = {
     f"{_KERNEL}/fork": Fork,
     f"{_KERNEL}/egress": Egress,
     f"{_KERNEL}/folders": Folders,
+    "secrets": SecretList,
+    "secrets/([^/]+)": OneSecret,
     r"openapi\.yaml": Description,
 }

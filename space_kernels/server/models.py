@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
-from space_kernels.protocol.calls import Description, EgressDecision
+from space_kernels.egress.secret_store import LONGEST
+from space_kernels.protocol.calls import Description, EgressDecision, SecretUse
 from space_kernels.snapshots.manifest import Summary
 
 
@@ -41,6 +42,10 @@ class Share(Request):
     write: bool = False
 
 
+class SecretValue(Request):
+    value: Annotated[str, msgspec.Meta(max_length=LONGEST)]
+
+
 def _time(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")
 
@@ -55,6 +60,18 @@ def kernel(described: Description) -> dict[str, Any]:
 
 def snapshot(taken: Summary) -> dict[str, Any]:
     return _fields(taken, "id", "name") | {"created": _time(taken.created), "size": taken.stored}
+
+
+def secrets(stored: list[str], uses: list[SecretUse]) -> list[dict[str, Any]]:
+    """Those that are stored, and those that a profile is waiting for."""
+    return [
+        {
+            "name": name,
+            "stored": name in stored,
+            "uses": [_fields(use, "profile", "hosts") for use in uses if use.name == name],
+        }
+        for name in sorted({*stored, *(use.name for use in uses)})
+    ]
 
 
 def blocked(decisions: Iterable[EgressDecision]) -> list[dict[str, Any]]:

@@ -4,7 +4,7 @@ info:
   version: "1"
   description: >
     Controls the microVM kernels of one Jupyter server. The server's authorizer is asked for `read`
-    on `kernels` for each GET, and for `write` for each POST. Responses may gain fields.
+    on `kernels` for each GET, and for `write` for the rest. Responses may gain fields.
 servers:
   - url: .
 security:
@@ -214,6 +214,44 @@ paths:
         "403": {$ref: "#/components/responses/Forbidden"}
         "404": {$ref: "#/components/responses/NotFound"}
         "500": {$ref: "#/components/responses/Failed"}
+  /secrets:
+    get:
+      operationId: listSecrets
+      summary: List the user's secrets, and those that their profiles need, without any value
+      responses:
+        "200":
+          description: By name.
+          content:
+            application/json:
+              schema: {type: array, items: {$ref: "#/components/schemas/Secret"}}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "500": {$ref: "#/components/responses/Failed"}
+  /secrets/{name}:
+    parameters:
+      - {name: name, in: path, required: true, schema: {type: string, examples: [API_TOKEN]}}
+    put:
+      operationId: setSecret
+      summary: Store a secret, or replace it
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/SecretValue"}
+      responses:
+        "204":
+          description: It is stored.
+        "400": {$ref: "#/components/responses/BadInput"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "500": {$ref: "#/components/responses/Failed"}
+    delete:
+      operationId: removeSecret
+      summary: Delete a stored secret
+      responses:
+        "204":
+          description: It is gone.
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "500": {$ref: "#/components/responses/Failed"}
   /openapi.yaml:
     get:
       operationId: getDescription
@@ -251,7 +289,7 @@ components:
         application/json:
           schema: {$ref: "#/components/schemas/Error"}
     NotFound:
-      description: There is no such snapshot or folder, or no such microVM kernel on this server.
+      description: There is no such snapshot, folder or secret, or microVM kernel on this server.
       content:
         application/json:
           schema: {$ref: "#/components/schemas/Error"}
@@ -352,6 +390,26 @@ components:
       required: [path]
       properties:
         path: {type: string, description: The folder's path in the kernel.}
+    Secret:
+      type: object
+      required: [name, stored, uses]
+      properties:
+        name: {type: string}
+        stored: {type: boolean, description: This user has set it.}
+        uses:
+          type: array
+          items:
+            type: object
+            required: [profile, hosts]
+            properties:
+              profile: {type: string}
+              hosts: {type: array, items: {type: string}, description: Where it may be sent.}
+    SecretValue:
+      type: object
+      additionalProperties: false
+      required: [value]
+      properties:
+        value: {type: string, maxLength: 16384, description: One line.}
     RuleChange:
       type: object
       additionalProperties: false

@@ -10,7 +10,9 @@ import yaml
 from openapi_core import OpenAPI
 from openapi_core.contrib.requests import RequestsOpenAPIRequest, RequestsOpenAPIResponse
 
+from space_kernels.egress.secret_store import SecretStore
 from space_kernels.server import handlers
+from space_kernels.snapshots.keys import open_key
 from tests.server.support import SMALL, Events, kernel_ids, metric, stop_kernels_of
 from tests.support.host import SMALL as SMALL_SHAPE
 from tests.support.server import API, Server
@@ -84,7 +86,7 @@ def kernel(page):
 
 def test_the_description_is_served_and_has_exactly_the_routes_that_exist(api):
     routes = {
-        (method, pattern.replace("([^/]+)", "{id}").replace("\\", ""))
+        (method, pattern.replace("([^/]+)", "{}").replace("\\", ""))
         for pattern, route in handlers.ROUTES.items()
         for method in route.SUPPORTED_METHODS
         if method.lower() in vars(route)
@@ -95,13 +97,13 @@ def test_the_description_is_served_and_has_exactly_the_routes_that_exist(api):
         for choice in "".join(re.findall(r"\((.*)\)", path)).split("|")
     }
 
-    assert spelled_out == set(OPERATIONS)
+    assert spelled_out == {(method, re.sub(r"{\w+}", "{}", path)) for method, path in OPERATIONS}
     assert api("GET", "openapi.yaml") == DESCRIPTION
 
 
 @pytest.mark.parametrize(("method", "path"), OPERATIONS)
 def test_every_route_refuses_a_caller_with_no_token_or_no_right(api, page, method, path):
-    path = path.format(id=page.id)
+    path = path.format(id=page.id, name="TOKEN")
     # With a matching pair, it is authentication that refuses and not the check for forgery.
     no_forgery = {"Cookie": "_xsrf=ab", "X-XSRFToken": "ab"}
     action = "read" if method == "GET" else "write"
@@ -168,6 +170,53 @@ def test_routes_reach_only_this_servers_microvm_kernels(api, server, page, start
 )
 def test_bad_input_is_refused_with_its_cause(api, kernel, route, body, status, said):
     assert said in api("POST", f"{kernel}/{route}", data=body, status=status)["message"]
+
+
+def test_a_secret_is_set_and_removed_and_its_value_never_comes_back(api, server, host):
+    value, hosts = "s3cr3t-välue", '{ hosts = ["a.test", "b.test:8443"] }'
+    others = 'secrets.FROM_A_FILE = { hosts = ["a.test"], file = "token" }'
+    uses = [{"profile": "keyed", "hosts": ["a.test", "b.test:8443"]}]
+
+    def listed():
+        found = {each.pop("name"): each for each in api("GET", "secrets")}
+        assert "s3cr3t" not in str(found) and "FROM_A_FILE" not in found
+        return found["WANTED_KEY"], found.get("SPARE")
+
+    with host.also(
+        f"[profiles.keyed]\n{SMALL_SHAPE}pool = 0\nsecrets.WANTED_KEY = {hosts}\n{others}\n"
+    ):
+        assert listed() == ({"stored": False, "uses": uses}, None)
+        for name in ("WANTED_KEY", "SPARE"):
+            api("PUT", f"secrets/{name}", {"value": f" {value}\n"}, 204)
+        assert listed() == ({"stored": True, "uses": uses}, {"stored": True, "uses": []})
+        store = SecretStore(host.home / "store", open_key("file:snapshot.key", host.home))
+        assert store.get("WANTED_KEY") == value.encode()
+        assert server.request("GET", f"{API}secrets/WANTED_KEY").status_code == 405
+
+        for name in ("WANTED_KEY", "SPARE"):
+            api("DELETE", f"secrets/{name}", status=204)
+        assert listed() == ({"stored": False, "uses": uses}, None)
+    assert "no secret 'SPARE'" in api("DELETE", "secrets/SPARE", status=404)["message"]
+    assert "s3cr3t" not in server.log + host.paths.log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "said"),
+    [
+        ("a-b", "s3cr3t", "variable name"),
+        ("..%2Fkeyring", "s3cr3t", "variable name"),
+        ("A", " ", "empty"),
+        ("A", "s3cr3t\nmore", "more than one line"),
+        ("A", "s3cr3t" * 3000, "16384"),
+        ("A", ["s3cr3t"], "Expected `str`"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_secret_is_refused_without_being_repeated(api, server, name, value, said):
+    message = api("PUT", f"secrets/{name}", {"value": value}, 400)["message"]
+
+    assert said in message
+    assert "s3cr3t" not in message + server.log
 
 
 def test_looking_is_not_activity(api, server, page):

@@ -319,6 +319,15 @@ class Handlers(Transport):
     async def _call_secret_list(self, call: calls.SecretList) -> list[str]:
         return await asyncio.to_thread(self._kernels.storage.secrets().names)
 
+    async def _call_secret_uses(self, call: calls.SecretUses) -> list[calls.SecretUse]:
+        config = self._daemon.config.current()
+        return [
+            calls.SecretUse(secret.name, profile, [str(host) for host in secret.hosts])
+            for profile in permissions.offered_profiles(config, self._caller)
+            for secret in config.secrets.get(profile, ())
+            if not (secret.env or secret.file or secret.command)
+        ]
+
     async def _call_secret_remove(self, call: calls.SecretRemove) -> None:
         await asyncio.to_thread(self._kernels.storage.secrets().remove, call.name)
 

@@ -78,6 +78,7 @@ class Lab:
         self.snapshots = self.panel.get_by_role("list", name="Snapshots").get_by_role("listitem")
         self.blocked = self.panel.get_by_role("list", name="Blocked").get_by_role("listitem")
         self.folders = self.panel.get_by_role("list", name="Folders").get_by_role("listitem")
+        self.secrets = self.panel.get_by_role("list", name="Secrets").get_by_role("listitem")
         self.dialog = page.locator(".jp-Dialog")
 
     def _note_error(self, error):

@@ -16,6 +16,7 @@ GUARDED = f"""
 pool = 0
 checkpoint_every = "off"
 allow = ["twin.test"]
+secrets.TWIN_KEY = {{ hosts = ["twin.test"] }}
 may_allow = ["allowed.test"]
 """
 FETCH = "import os; os.system('curl -sf -o /dev/null http://{}/') == 0"
@@ -114,6 +115,37 @@ def test_a_notice_leads_to_sharing_a_folder_where_the_profile_permits(lab, besid
     lab.run("open('../out/r.csv', 'w').close()")
     assert (beside / "out/r.csv").exists()
     expect(lab.page.locator("img[src=x]")).to_have_count(0)
+
+
+def test_a_secret_is_set_used_and_removed_and_the_page_never_has_it_again(lab, host):
+    value, row = "s3cr3t-from-the-page", lab.secrets.filter(has_text="TWIN_KEY")
+    send = "print(os.popen('curl -s -H \"Key: $TWIN_KEY\" https://twin.test/echo').read())"
+    expect(row).to_contain_text("You have not set it. Profile guarded sends it to twin.test.")
+    expect(lab.run(f"import os; {send}")).to_contain_text("Set Kernel Secret")
+
+    row.get_by_role("button", name="Set").click()
+    expect(lab.dialog.get_by_label("Value")).to_be_focused()
+    lab.page.keyboard.type(value)
+    lab.answer("Set")
+    expect(row).to_contain_text("Set. Profile")
+    expect(lab.run(send)).to_contain_text("***")
+    assert host.world.allowed.requests[-1].headers["Key"] == value
+
+    lab.palette("Set Kernel Secret…")
+    lab.dialog.get_by_label("Name").fill(value)
+    lab.dialog.get_by_label("Value").fill("SWAPPED")
+    lab.answer("Set")
+    expect(lab.dialog).to_contain_text("That is not a variable")
+    lab.answer("Close")
+    row.get_by_role("button", name="Set").click()
+    expect(lab.dialog.get_by_label("Value")).to_be_empty()
+    lab.answer("Cancel")
+    assert value not in lab.page.content() + lab.server.log
+
+    row.get_by_role("button", name="Remove").click()
+    lab.answer("Remove")
+    expect(row).to_contain_text("You have not set it.")
+    assert "TWIN_KEY" not in host.client.call("secret_list")
 
 
 def test_the_keyboard_is_enough(lab):
