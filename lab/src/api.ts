@@ -132,6 +132,10 @@ export class KernelApi extends Routes {
     return this.request("POST", "egress", { allow: rule });
   }
 
+  openPort(port: number): Promise<{ page: string }> {
+    return this.request("POST", "ports", { port });
+  }
+
   share(folder: string, write: boolean): Promise<{ path: string }> {
     return this.request("POST", "folders", { folder, write });
   }

@@ -8,6 +8,7 @@ import { State } from "./api";
 import { shareAnother } from "./folders";
 import { SpaceKernel } from "./kernel";
 import { SpaceKernels } from "./kernels";
+import { openAnother } from "./ports";
 
 export const Commands = {
   suspend: "space-kernels:suspend",
@@ -15,6 +16,7 @@ export const Commands = {
   checkpoint: "space-kernels:checkpoint",
   fork: "space-kernels:fork",
   share: "space-kernels:share",
+  openPort: "space-kernels:open-port",
   setSecret: "space-kernels:set-secret",
   showPanel: "space-kernels:show-panel",
 };
@@ -79,5 +81,10 @@ export function addKernelCommands(
     label: "Share Folder with Kernel…",
     caption: "Let the kernel see one more folder",
     run: shareAnother,
+  });
+  add(Commands.openPort, {
+    label: "Open Kernel Port…",
+    caption: "Show a web server that runs in the kernel, in a new tab",
+    run: openAnother,
   });
 }

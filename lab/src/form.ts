@@ -4,7 +4,10 @@ import { Dialog, showDialog } from "@jupyterlab/apputils";
 import { Widget } from "@lumino/widgets";
 
 type Field = Partial<
-  Pick<HTMLInputElement, "type" | "required" | "value" | "readOnly" | "pattern" | "autocomplete">
+  Pick<
+    HTMLInputElement,
+    "type" | "required" | "value" | "readOnly" | "pattern" | "autocomplete" | "min" | "max"
+  >
 >;
 
 /** Fields go by their labels. Gives their inputs in order, or null if the user cancels. */

@@ -7,6 +7,8 @@ export class SpaceKernel {
   readonly snapshots: Remote<Snapshot[]>;
   readonly blocked: Remote<Blocked[]>;
   readonly folders: Remote<Folder[]>;
+  /** Those that this page has opened. */
+  readonly ports = new Set<number>();
   /** What this page is waiting for, such as "Suspending". */
   activity: string | null = null;
 

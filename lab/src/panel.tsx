@@ -11,6 +11,7 @@ import { Folders } from "./folders";
 import { kernelIcon } from "./icons";
 import { SpaceKernel } from "./kernel";
 import { SpaceKernels } from "./kernels";
+import { Ports } from "./ports";
 import { SecretList, Secrets } from "./secrets";
 import { EMULATED, Status } from "./status";
 import { Timeline } from "./timeline";
@@ -66,6 +67,7 @@ export class KernelPanel extends SidePanel {
     ));
     this.addSection("Blocked connections", (kernel) => <BlockedConnections kernel={kernel} />);
     this.addSection("Folders", (kernel) => <Folders kernel={kernel} />);
+    this.addSection("Ports", (kernel) => <Ports kernel={kernel} />);
     this.addSection("Secrets", (kernel) => <SecretList kernel={kernel} secrets={secrets} />);
 
     const showSections = () => this.content.setHidden(!this.kernel);

@@ -120,6 +120,29 @@ class Gateway:
         self._servers.append(asyncio.create_task(self._listen(listener, serve)))
         return int(listener.getsockname()[1])
 
+    async def dial(self, port: int, on_use: Callable[[], None]) -> inbound.Join:
+        """Connects to a guest port for one caller, with no port on the host."""
+        if len(self._connections) >= self._most_connections:
+            raise SpaceKernelsError(
+                f"The kernel has {self._most_connections} connections, which is max_connections.",
+                "Close some, and try again.",
+            )
+        guest = await inbound.dial_for_user(self._namespace, port)
+
+        def join(connection: socket.socket | None) -> None:
+            if not connection or self._servers[0].done():  # the VM has gone meanwhile
+                guest.close(reset=True)
+                if connection:
+                    connection.close()
+                return
+            caller = Tcp(connection)
+            task = asyncio.create_task(inbound.carry(caller, guest, self._context.throttle, on_use))
+            self._connections.add(task)
+            for end in (caller, guest):
+                task.add_done_callback(functools.partial(self._ended, end))
+
+        return join
+
     async def close(self) -> None:
         """Cuts every connection. The namespace stays open."""
         tasks = [*self._servers, *self._connections]

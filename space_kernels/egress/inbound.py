@@ -2,12 +2,17 @@
 
 import asyncio
 import contextlib
+import socket
+from collections.abc import Callable
 
 from space_kernels.egress.dialer import connect
-from space_kernels.egress.streams import Tcp
+from space_kernels.egress.streams import Tcp, Throttle, both
+from space_kernels.egress.transfer import copy, move
+from space_kernels.errors import SpaceKernelsError
 from space_kernels.netns import layout
 from space_kernels.netns.namespaces import Namespace
 
+Join = Callable[[socket.socket | None], None]  # takes the caller's end, or None if it has gone
 _RELAY_SECONDS = 30
 
 
@@ -35,3 +40,29 @@ async def dial_guest(namespace: Namespace, port: int) -> Tcp:
         relay.close(reset=True)
         raise
     return relay
+
+
+async def dial_for_user(namespace: Namespace, port: int) -> Tcp:
+    try:
+        async with asyncio.timeout(_RELAY_SECONDS):
+            return await dial_guest(namespace, port)
+    except NoRelay as error:
+        raise SpaceKernelsError(f"Port {port} is closed: {error}.", "Start it so.") from None
+    except OSError:
+        raise SpaceKernelsError(
+            f"Nothing in the kernel answers on port {port}.", "Start its server, and try again."
+        ) from None
+
+
+async def carry(caller: Tcp, guest: Tcp, throttle: Throttle, on_use: Callable[[], None]) -> None:
+    """It ends with the caller, so that a guest cannot keep the connection open after that."""
+
+    async def used(size: int) -> None:
+        on_use()
+        await throttle.take(size)
+
+    async def inward() -> None:
+        await move(caller, guest, used)
+        raise ConnectionResetError
+
+    await both(inward(), copy(guest, caller, throttle))

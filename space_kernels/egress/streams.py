@@ -62,7 +62,8 @@ class Tcp(Stream):
         super().__init__()
         self.socket, self._loop = sock, asyncio.get_running_loop()
         sock.setblocking(False)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if sock.family != socket.AF_UNIX:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self._reset_on_close(True)  # also if the daemon is killed
 

@@ -292,6 +292,12 @@ class Forward(KernelCall[int]):
     host_port: Port = 0
 
 
+class Dial(KernelCall[None]):
+    """After the result, the connection is joined to this port of the guest. It wakes nothing."""
+
+    port: Annotated[int, Meta(ge=1, le=65535)]
+
+
 class SecretSet(Call[None]):
     name: str
     value: Annotated[str, Meta(pattern=r"\A([0-9a-f]{2})*\Z")]

@@ -20,6 +20,8 @@ from space_kernels.server.handlers import ROUTES
 from space_kernels.server.kernels import Kernels
 from space_kernels.server.labels import Place
 from space_kernels.server.mixins import extend, subclass
+from space_kernels.server.ports import routes as ports
+from space_kernels.server.ports.grants import Grants
 from space_kernels.server.renames import Contents
 from space_kernels.server.server_lock import ServerLock
 from space_kernels.server.session_sync import SessionSync
@@ -80,7 +82,10 @@ class SpaceKernels(ExtensionApp):
         sessions.offer = self._prepare_kernelspecs(server, client)
 
         forks = Forks(client, kernels, sync, server.contents_manager)
-        parts = {"client": client, "kernels": kernels, "forks": forks}
+        grants = Grants()
+        ports.install(server.web_app, server.base_url, grants, ports.dialer(client), server.log)
+        self.handlers.append((ports.FRAME, ports.Frame))
+        parts = {"client": client, "kernels": kernels, "forks": forks, "grants": grants}
         self.handlers += [(f"/space-kernels/api/{p}", route, parts) for p, route in ROUTES.items()]
 
     def _prepare_kernelspecs(self, server: ServerApp, client: Client) -> Offer | None:

@@ -1,6 +1,7 @@
 """The routes under /space-kernels/api/."""
 
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -17,6 +18,7 @@ from space_kernels.provisioner import share_request
 from space_kernels.server import models
 from space_kernels.server.forks import Conflict, Forks
 from space_kernels.server.kernels import Kernels
+from space_kernels.server.ports.grants import Grants
 
 _STATUSES = {BadInput: 400, NotPermitted: 403, NotFound: 404, Conflict: 409}
 _STATE_CHANGES = {"pause": calls.Pause, "suspend": calls.Suspend, "resume": calls.Resume}
@@ -36,8 +38,8 @@ def _guarded(method: Method) -> Method:
 class Route(APIHandler):
     auth_resource = "kernels"  # so that an authorizer's policy for kernels covers these too
 
-    def initialize(self, client: Client, kernels: Kernels, forks: Forks) -> None:
-        self._client, self._kernels, self._forks = client, kernels, forks
+    def initialize(self, client: Client, kernels: Kernels, forks: Forks, grants: Grants) -> None:
+        self._client, self._kernels, self._forks, self._grants = client, kernels, forks, grants
         # A page that polls must not keep the server from being culled.
         self._track_activity = self.request.method != "GET"
 
@@ -165,6 +167,28 @@ class Folders(Route):
         self.answer({"path": await self.ask(call)})
 
 
+class Ports(Route):
+    @_guarded
+    @_needs("execute", "kernels")
+    async def post(self, kernel_id: str) -> None:
+        port = self.body(models.Port).port
+        state = (await self.ask(calls.Describe(kernel_id))).state
+        if state != "running":  # or a forgotten tab would keep the server from being culled
+            self._track_activity = False
+        elif self.get_argument("no_track_activity", None) is None:
+            self._kernels.note_use(kernel_id)
+        key, base = self._grants.renew(kernel_id, port).key, f"{self.base_url}space-kernels"
+        on_hub = "JUPYTERHUB_SERVICE_PREFIX" in os.environ  # whose proxy sends only our prefix here
+        self.answer(
+            {
+                "page": f"{base}/ports/{kernel_id}/{port}",
+                "path": f"{base}/pages/{key}/",
+                "host": None if on_hub else f"{key}.localhost",
+                "state": state,
+            }
+        )
+
+
 class SecretList(Route):
     @_guarded
     async def get(self) -> None:
@@ -204,6 +228,7 @@ ROUTES: dict[str, type[Route]] = {
     f"{_KERNEL}/fork": Fork,
     f"{_KERNEL}/egress": Egress,
     f"{_KERNEL}/folders": Folders,
+    f"{_KERNEL}/ports": Ports,
     "secrets": SecretList,
     "secrets/([^/]+)": OneSecret,
     r"openapi\.yaml": Description,

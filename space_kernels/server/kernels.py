@@ -45,6 +45,11 @@ class Kernels(MappingKernelManager):
     def in_state(self, state: str) -> list[str]:
         return [each for each in self.held() if self._space_events.states.get(each) == state]
 
+    def note_use(self, kernel_id: str) -> None:
+        """For Jupyter's culler, which sees only the kernel's messages."""
+        if kernel := self._kernels.get(kernel_id):
+            kernel.last_activity = datetime.now(UTC)
+
     def __len__(self) -> int:
         """`shutdown_no_activity_timeout` waits for this to be 0."""
         return super().__len__() - len(self.in_state("suspended"))

@@ -42,6 +42,10 @@ class Share(Request):
     write: bool = False
 
 
+class Port(Request):
+    port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
+
+
 class SecretValue(Request):
     value: Annotated[str, msgspec.Meta(max_length=LONGEST)]
 

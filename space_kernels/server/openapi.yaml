@@ -214,6 +214,30 @@ paths:
         "403": {$ref: "#/components/responses/Forbidden"}
         "404": {$ref: "#/components/responses/NotFound"}
         "500": {$ref: "#/components/responses/Failed"}
+  /kernels/{id}/ports:
+    parameters: [{$ref: "#/components/parameters/id"}]
+    post:
+      operationId: openPort
+      summary: Give a browser the way to a web server in the kernel
+      description: >
+        Also needs `execute` on `kernels`. It does not wake the kernel. Send a person to `page`,
+        which needs the login and repeats this call. `path` and `host` hold a key, and take any
+        method and WebSockets with no login, until 150 seconds after the last such call.
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/Port"}
+      responses:
+        "200":
+          description: The addresses, whether or not anything listens yet.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/OpenPort"}
+        "400": {$ref: "#/components/responses/BadInput"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "500": {$ref: "#/components/responses/Failed"}
   /secrets:
     get:
       operationId: listSecrets
@@ -390,6 +414,22 @@ components:
       required: [path]
       properties:
         path: {type: string, description: The folder's path in the kernel.}
+    Port:
+      type: object
+      additionalProperties: false
+      required: [port]
+      properties:
+        port: {type: integer, minimum: 1, maximum: 65535}
+    OpenPort:
+      type: object
+      required: [page, path, host, state]
+      properties:
+        page: {type: string, description: "`{base_url}space-kernels/ports/ID/PORT`"}
+        path: {type: string, description: "`{base_url}space-kernels/pages/KEY/`, the guest's root."}
+        host:
+          type: [string, "null"]
+          description: "`KEY.localhost`, whose root at this server's port is the guest's. Null on a Hub."
+        state: {enum: [running, paused, suspended, exited]}
     Secret:
       type: object
       required: [name, stored, uses]

@@ -134,7 +134,7 @@ def test_sharing_needs_the_rights_to_files_and_starts_from_the_servers_root(api,
 def test_routes_reach_only_this_servers_microvm_kernels(api, server, page, start):
     local = server.open("local.ipynb", "python3")
     bodies = {"rollback": {"snapshot": "a"}, "egress": {"deny": "a.test"}}
-    bodies |= {"folders": {"folder": "work"}}
+    bodies |= {"folders": {"folder": "work"}, "ports": {"port": 80}}
 
     for other in (local.id, start("small").id, page.id[:8], "100%25"):
         for method, path in (each for each in OPERATIONS if "{id}" in each[1]):
@@ -170,6 +170,16 @@ def test_routes_reach_only_this_servers_microvm_kernels(api, server, page, start
 )
 def test_bad_input_is_refused_with_its_cause(api, kernel, route, body, status, said):
     assert said in api("POST", f"{kernel}/{route}", data=body, status=status)["message"]
+
+
+def test_a_port_needs_the_right_to_execute_and_keeps_its_key(api, page, kernel):
+    api("POST", f"{kernel}/ports", {"port": 80}, 403, headers={"Refuse": "execute kernels"})
+    for port in (0, 65536, "80"):
+        api("POST", f"{kernel}/ports", {"port": port}, 400)
+    first, again, other = (api("POST", f"{kernel}/ports", {"port": p}) for p in (80, 80, 81))
+
+    assert first == again and first["path"] != other["path"]
+    assert first["page"] == f"/user/a/space-kernels/ports/{page.id}/80"
 
 
 def test_a_secret_is_set_and_removed_and_its_value_never_comes_back(api, server, host):

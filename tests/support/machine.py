@@ -48,6 +48,7 @@ class Machine(contextlib.ExitStack):
         self._started, self._uids = [], {}
         self.call(_unshare, _CLONE_NEWNS | _CLONE_NEWPID | _CLONE_NEWNET * offline)
         self._init = self.call(subprocess.Popen, [sys.executable, "-c", _INIT], stdin=-1)
+        self.pid = self._init.pid
         self.callback(self._power_off)
         self.run("mount", "--make-rprivate", "/")
         self.run("mount", "-t", "proc", "proc", "/proc")

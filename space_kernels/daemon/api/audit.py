@@ -16,7 +16,7 @@ AUDIT_FORMAT = 1
 _AUDITED = ["kernel", "profile", "name", "snapshot", "count", "rule", "allow", "number", "lasting"]
 _AUDITED += ["folder", "write"]
 _UNAUDITED = {"status", "list", "describe", "snapshots", "egress_decisions", "kernelspecs", "watch"}
-_UNAUDITED |= {"folders", "secret_uses"}
+_UNAUDITED |= {"folders", "dial", "secret_uses"}
 
 
 class Audit:

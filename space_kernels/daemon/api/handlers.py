@@ -312,6 +312,18 @@ class Handlers(Transport):
         self._only_for_the_admin("forward a port, since every user of the host could reach it")
         return await self._find(call).forward(call.port, call.host_port)
 
+    async def _call_dial(self, call: calls.Dial) -> None:
+        join = await self._find(call).dial(call.port)
+
+        async def pass_on() -> None:
+            if self._stream.closed():
+                join(None)
+            else:
+                with contextlib.closing(self.detach()) as stream:
+                    join(stream.socket.dup())
+
+        self._afterwards = pass_on
+
     async def _call_secret_set(self, call: calls.SecretSet) -> None:
         value = bytes.fromhex(call.value)
         await asyncio.to_thread(self._kernels.quotas.set_secret, call.name, value)

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections import deque
+from collections.abc import Callable
 
 import msgspec
 
@@ -12,6 +13,7 @@ from space_kernels.daemon.storage.user_storage import UserStorage
 from space_kernels.daemon.vm.sandbox import Sandbox
 from space_kernels.egress.decisions import Decision, OnBlocked
 from space_kernels.egress.gateway import Gateway
+from space_kernels.egress.inbound import Join
 from space_kernels.egress.rules import PACKAGE_INDEX, Rule
 from space_kernels.errors import SpaceKernelsError
 
@@ -117,3 +119,8 @@ class Egress:
         port = await self._gateway.forward(guest_port, host_port)
         self._forwards[port] = guest_port
         return port
+
+    async def dial(self, port: int, on_use: Callable[[], None]) -> Join:
+        if not self._gateway:
+            raise SpaceKernelsError("The kernel is not running yet.", "Try again.")
+        return await self._gateway.dial(port, on_use)

@@ -26,6 +26,7 @@ from space_kernels.daemon.templates.templates import Template
 from space_kernels.daemon.vm.sandbox import Sandbox
 from space_kernels.daemon.vm.snapshot import Unpacked, unpacked
 from space_kernels.egress.decisions import FAILED, WARNED, Decision, Remedy
+from space_kernels.egress.inbound import Join
 from space_kernels.egress.rules import Rule
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.link.streams import Stream
@@ -552,6 +553,14 @@ class Kernel:
             self._require(process=True)
             await self._apply(Event.RESUME)
             return await self.machine.egress.forward(guest_port, host_port)
+
+    async def dial(self, port: int) -> Join:
+        """What the caller then sends counts as use, or a dashboard would freeze under its user."""
+        await self.machine.egress.require_network()
+        self._require(process=True)
+        if (state := self.state.public) != "running":
+            raise SpaceKernelsError(f"The kernel is {state}.", "Resume it, or run a cell.")
+        return await self.machine.egress.dial(port, self._timers.worked)
 
     # Moving between hosts, and ending.
 

@@ -15,7 +15,7 @@ PATIENCE_MS = PATIENCE * 1000
 BUNDLE = REPOSITORY / "lab/bundle"
 COUNTED = re.compile(r"\[\d+\]")
 LOOPBACK_ONLY = [
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE *localhost",
     "--no-proxy-server",
     "--disable-background-networking",
     "--disable-component-update",
@@ -48,19 +48,26 @@ def lab_server(host, root, **options):
 
 
 @contextlib.contextmanager
-def running_lab(host, root, **options):
-    chromium = shutil.which("chromium")
+def browser_page(program="chromium"):
+    chromium = shutil.which(program)
     assert chromium, "The browser tests need chromium on PATH."
     expect.set_options(timeout=PATIENCE_MS)
-    with lab_server(host, root, **options) as server, sync_playwright() as playwright:
+    with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=LOOPBACK_ONLY)
-        page = browser.new_page(viewport={"width": 1500, "height": 900}, locale="en-GB")
-        page.set_default_timeout(PATIENCE_MS)
+        with contextlib.closing(browser):
+            context = browser.new_context(viewport={"width": 1500, "height": 900}, locale="en-GB")
+            context.set_default_timeout(PATIENCE_MS)
+            yield context.new_page()
+
+
+@contextlib.contextmanager
+def running_lab(host, root, **options):
+    with lab_server(host, root, **options) as server, browser_page() as page:
         try:
             yield (lab := Lab(page, server))
             assert lab.errors == []
         finally:
-            browser.close()
+            page.context.close()
             server.kill()
             for kernel in host.client.call("list"):
                 host.client.call("stop", kernel=kernel["id"])
@@ -102,8 +109,9 @@ class Lab:
         """Type into the last cell and run it. Returns its output area, once it has finished."""
         cells = self.notebook.locator(".jp-CodeCell")
         cell = cells.nth(cells.count() - 1)
+        expect(self.dialog).to_have_count(0)  # one that closes takes the focus with it
         cell.get_by_role("textbox").fill(code)
-        self.page.keyboard.press("Shift+Enter")
+        cell.get_by_role("textbox").press("Shift+Enter")
         expect(cell.locator(".jp-InputPrompt")).to_have_text(COUNTED)
         return cell.locator(".jp-OutputArea")
 

@@ -1,10 +1,12 @@
 """The toolbar, menu, palette and side panel, beyond the main journey."""
 
 import json
+from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect
 
+from tests.end_to_end.browser import hostile_page
 from tests.end_to_end.browser.lab import running_lab
 from tests.support.host import SMALL
 
@@ -28,7 +30,7 @@ ODD = f"{MARKUP}\u202e"
 def beside(tmp_path_factory):
     """Holds the server's root, and the folders that a kernel is not shown."""
     folder = tmp_path_factory.mktemp("lab")
-    for name in ("root", "out", "closed", f"open/{ODD}"):
+    for name in ("root", "out", "closed", ODD):
         (folder / name).mkdir(parents=True)
     return folder
 
@@ -36,7 +38,7 @@ def beside(tmp_path_factory):
 @pytest.fixture(scope="module")
 def lab(host, beside):
     """One page for all, since it takes long to load. Each test leaves work.ipynb in front."""
-    may_share = f'may_share = ["{beside}/open", {{ path = "{beside}/out", write = true }}]\n'
+    may_share = f'may_share = ["{beside}/{ODD}", {{ path = "{beside}/out", write = true }}]\n'
     with host.also(GUARDED + may_share):
         host.client.call("prepare", profile="guarded")
         with running_lab(host, beside / "root", base_url="/user/a/") as lab:
@@ -87,9 +89,9 @@ def test_a_blocked_connection_can_be_allowed_only_where_the_profile_permits(lab)
 
 
 def test_a_notice_leads_to_sharing_a_folder_where_the_profile_permits(lab, beside):
-    (beside / "open" / ODD / "x.csv").write_text("41")
-    read = f"int(open({f'../open/{ODD}/x.csv'!a}).read())"
-    shown = f"{beside}/open/{MARKUP}\\u{{202e}}"
+    (beside / ODD / "x.csv").write_text("41")
+    read = f"int(open({f'../{ODD}/x.csv'!a}).read())"
+    shown = f"{beside}/{MARKUP}\\u{{202e}}"
 
     expect(lab.run("open('../closed/r.csv', 'w')")).to_contain_text("does not let you share")
     closed = lab.folders.filter(has_text="/closed")
@@ -99,7 +101,8 @@ def test_a_notice_leads_to_sharing_a_folder_where_the_profile_permits(lab, besid
     expect(lab.run(read)).to_contain_text("outside the folders that this kernel sees")
     lab.page.get_by_role("alert").get_by_role("button", name="Share…").click()
     expect(lab.dialog).to_contain_text("Let the kernel read this folder?")
-    lab.page.keyboard.press("Enter")  # which declines
+    expect(lab.dialog.get_by_role("button", name="Cancel")).to_be_focused()
+    lab.page.keyboard.press("Enter")
     lab.folders.get_by_role("button", name=f"Share {shown}").click()
     expect(lab.dialog.locator("code")).to_have_text(shown)
     with lab.posting("folders"):
@@ -146,6 +149,53 @@ def test_a_secret_is_set_used_and_removed_and_the_page_never_has_it_again(lab, h
     lab.answer("Remove")
     expect(row).to_contain_text("You have not set it.")
     assert "TWIN_KEY" not in host.client.call("secret_list")
+
+
+def test_a_guests_port_opens_behind_the_login_and_its_page_gets_nothing_of_the_server(lab, host):
+    server, context = lab.server, lab.page.context
+    kernel = server.open("work.ipynb")
+    kernel.run(hostile_page.SERVE)
+
+    def check(frame):
+        hostile_page.check_confined(
+            frame, server.url, lambda: kernel.value("str(heard)"), server.token
+        )
+
+    lab.panel.get_by_role("button", name="Open a port").click()
+    lab.dialog.get_by_label("Port").fill("8050")
+    with context.expect_page() as opened:
+        lab.answer("Open")
+    tab = opened.value
+    assert ".localhost:" in hostile_page.guest_frame(tab).url
+    check(hostile_page.guest_frame(tab))
+    path = tab.url.removeprefix(server.url)
+    stranger = server.request(
+        "GET", path, token=False, allow_redirects=False, headers={"Cookie": ""}
+    )
+    assert "/login?" in stranger.headers["Location"]
+
+    # As in a browser that does not know such names.
+    tab.route("**/.space-kernels", lambda route: route.abort())
+    tab.goto(f"{tab.url}?token={server.token}")
+    frame = hostile_page.guest_frame(tab)
+    expect(tab.get_by_text("it has no cookies")).to_be_visible()
+    check(frame)
+    alone = context.new_page()
+    alone.goto(frame.url)
+    check(alone.main_frame)
+
+    host.do("suspend", kernel)
+    assert "The kernel is suspended" in alone.reload().text()
+    tab.get_by_role("button", name="Resume").click()
+    expect(tab.get_by_role("alert")).to_be_empty()
+    assert alone.reload().ok
+    alone.close()
+    kernel.run("served.stop()")
+    tab.reload()
+    expect(tab.frame_locator("iframe").locator("body")).to_contain_text("Nothing in the kernel")
+    assert urlsplit(frame.url).path not in server.log and "Traceback" not in server.log
+    tab.close()
+    kernel.close()
 
 
 def test_the_keyboard_is_enough(lab):

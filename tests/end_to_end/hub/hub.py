@@ -1,5 +1,6 @@
 """A real JupyterHub on a Machine, and people who use it as a browser does."""
 
+import contextlib
 import socket
 import subprocess
 from pathlib import Path
@@ -8,6 +9,7 @@ import requests
 from nbformat.v4 import new_notebook
 from websockets.sync.client import connect
 
+from tests.end_to_end.browser.lab import browser_page
 from tests.support.cache import REPOSITORY
 from tests.support.notebook import PATIENCE
 from tests.support.server import Page
@@ -81,6 +83,7 @@ class Login:
     def __init__(self, hub, name):
         self.name, self._machine, self._http = name, hub.machine, requests.Session()
         self._http.trust_env = False
+        self.url = f"http://{ADDRESS[0]}:{ADDRESS[1]}/user/{name}/"
         self._send("GET", "/hub/login")
         form = {"username": name, "password": PASSWORD, "_xsrf": self._xsrf("/hub/")}
         self._send("POST", "/hub/login", data=form, allow_redirects=False)
@@ -118,6 +121,21 @@ class Login:
             f"ws{url}", sock=connection, additional_headers={"Cookie": cookies}, **options
         )
         return self._machine.enter_context(opened)
+
+    @contextlib.contextmanager
+    def browser(self):
+        """A page of a real browser on the Hub's network, logged in by the form."""
+        program = self._machine.folder / "chromium"
+        enter = f"nsenter --net=/proc/{self._machine.pid}/ns/net"
+        program.write_text(f'#!/bin/sh\nexec {enter} chromium "$@"\n')
+        program.chmod(0o755)
+        with browser_page(program) as page:
+            page.goto(f"{self.url}lab")
+            page.get_by_label("Username").fill(self.name)
+            page.get_by_label("Password").fill(PASSWORD)
+            page.get_by_label("Password").press("Enter")
+            page.wait_for_url(f"{self.url}lab**")
+            yield page
 
     def open(self, path, kernel="space-python"):
         """Open a notebook: join its session, or else make the file and a session."""

@@ -2,6 +2,7 @@
 
 import json
 import tomllib
+from urllib.parse import urljoin
 
 import pytest
 import yaml
@@ -9,6 +10,7 @@ import yaml
 from tests.deploy import units
 from tests.deploy.chart import HUB_VALUES
 from tests.deploy.node import Cluster, Pod
+from tests.end_to_end.browser import hostile_page
 from tests.end_to_end.hub.hub import Hub, Login
 from tests.support.machine import SMALL_PROFILES, Machine
 
@@ -58,13 +60,39 @@ def wait_until_suspended(machine, audit_log, writer, kernels):
 
 
 def find_variables_again(hub, kernels):
-    pages = {}
+    pages, logins = {}, {}
     for name, kernel in kernels.items():
-        login = Login(hub, name)
+        login = logins[name] = Login(hub, name)
         page = pages[name] = login.open("a.ipynb")
         assert (page.id, page.value("owner, open('mine').read()")) == (kernel, (name, name))
         assert kernels_of(login) == [kernel]
-    return pages
+    return pages, logins
+
+
+def open_a_port(alice, bob, kernel):
+    kernel.run(hostile_page.SERVE)
+    opened = alice.call("POST", f"space-kernels/api/kernels/{kernel.id}/ports", {"port": 8050})
+    assert bob._send("GET", opened["page"]).status_code in (403, 404)
+    with alice.browser() as lab:
+        tab = lab.context.new_page()
+        tab.goto(urljoin(alice.url, opened["page"]))
+        frame = hostile_page.guest_frame(tab)
+        hostile_page.check_confined(frame, alice.url, lambda: kernel.value("str(heard)"))
+
+
+def keep_a_secret(machine, alice, bob):
+    def stored(login):
+        return [each["name"] for each in login.call("GET", "space-kernels/api/secrets")]
+
+    alice.call("PUT", "space-kernels/api/secrets/HERS", {"value": "s3cr3t"})
+    assert (stored(alice), stored(bob)) == (["HERS"], [])
+    assert bob.request("DELETE", "space-kernels/api/secrets/HERS").status_code == 404
+    alice.call("DELETE", "space-kernels/api/secrets/HERS")
+    assert stored(alice) == []
+    logs = [*machine.folder.glob("*.log"), *machine.folder.glob("*/state/*.log")]
+    assert "audit.log" in [log.name for log in logs]
+    for form in ("s3cr3t", b"s3cr3t".hex()):
+        assert not [log for log in logs if form in log.read_text()]
 
 
 def test_on_one_host_users_find_their_variables_after_being_culled():
@@ -78,7 +106,9 @@ def test_on_one_host_users_find_their_variables_after_being_culled():
         as_bob = {"user": "bob", "env": {"SPACE_KERNELS_SOCKET": "/run/space-kernels/daemon.sock"}}
         listed = json.loads(machine.run("space-kernels", "ps", "--json", **as_bob).stdout)
         assert [(each["id"], each["state"]) for each in listed] == [(kernels["bob"], "suspended")]
-        pages = find_variables_again(hub, kernels)
+        pages, logins = find_variables_again(hub, kernels)
+        open_a_port(logins["alice"], logins["bob"], pages["alice"])
+        keep_a_secret(machine, logins["alice"], logins["bob"])
 
         service.stop()  # as for an upgrade, with the notebooks open
         service.start()
