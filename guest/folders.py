@@ -8,16 +8,20 @@ import contextlib
 import functools
 import os
 import stat
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path, PurePath
 
 from guest.loop import Loop
+from guest.mount.beside import Beside
+from guest.mount.lookout import Lookout
 from guest.mount.protocol import READAHEAD
 from guest.mount.session import FuseSession, mount_options
 from guest.mounting import MS_NODEV, MS_NOSUID, bind, mount, unmount
 
 _HOME = "/root"
-_GUESTS_OWN = (_HOME, "/tmp", "/var/tmp")
+_TEMPORARY = ("/tmp", "/var/tmp")
+_GUESTS_OWN = (_HOME, *_TEMPORARY)
+_USUAL_FOR_DATA = ("", "/home", "/media", "/mnt", "/opt", "/srv")
 
 
 def _is_within(path: str, folder: str) -> bool:
@@ -37,11 +41,18 @@ def top_of(folder: str, is_vacant: Callable[[str], bool]) -> str:
 class Folders:
     """Nothing here may touch a path within a mount: the agent would wait for itself."""
 
-    def __init__(self, loop: Loop, session: FuseSession, root: str) -> None:
+    def __init__(
+        self, loop: Loop, session: FuseSession, root: str, processes: Callable[[], Iterable[str]]
+    ) -> None:
         self._loop, self._session, self._root = loop, session, root
         self._tops: dict[str, tuple[int, list[str]]] = {}  # its device, and directories made for it
         self._links: dict[str, str] = {}
         self._git_ignore = ""
+        self._lookout, self._beside = Lookout(processes), Beside(root)
+        loop.watch(self._lookout.fd, self._tell_findings)
+        loop.watch(self._beside.fd, self._tell_writes)
+        for directory in _USUAL_FOR_DATA:
+            self._beside.watch(directory)
         self._unused = [self._new_mount()]
 
     def show(self, roots: Sequence[str], links: Mapping[str, str], git_ignore: str) -> None:
@@ -62,6 +73,26 @@ class Folders:
                 file.unlink(missing_ok=True)
                 file.write_bytes(os.fsencode(git_ignore))
                 self._git_ignore = git_ignore
+
+    def _serve(self, device: int) -> None:
+        self._session.on_readable(device)
+        self._lookout.stir()
+
+    def _tell_findings(self) -> None:
+        for difference, path in self._lookout.take():
+            if self._tops:
+                self._session.tell(difference, path.removeprefix(self._root.encode()))
+
+    def _tell_writes(self) -> None:
+        ours = (*self._tops, *(f"{_HOME}/{name}" for name in self._links))
+        # The user hears of one in each directory, so the rest need no call.
+        written = {
+            os.path.dirname(path): path
+            for path in self._beside.take()
+            if self._tops and not any(_is_within(each, path) for each in ours)
+        }
+        for path in written.values():
+            self._session.tell(b"beside", os.fsencode(path))
 
     def _is_covered(self, path: str) -> bool:
         return any(_is_within(os.path.dirname(path), top) for top in self._tops)
@@ -85,7 +116,7 @@ class Folders:
         number = {fields[4]: fields[2] for fields in mounts}[place.encode()].decode()
         Path("/sys/class/bdi", number, "read_ahead_kb").write_text(str(READAHEAD >> 10))
         self._session.point(device, b"")
-        self._loop.watch(device, functools.partial(self._session.on_readable, device))
+        self._loop.watch(device, functools.partial(self._serve, device))
         return device
 
     def _bind(self, top: str) -> None:
@@ -97,6 +128,9 @@ class Folders:
         self._session.point(self._unused[-1], os.fsencode(top))
         bind(f"/mnt/folders/{self._unused[-1]}", self._root + top)
         self._tops[top] = self._unused.pop(), made
+        while top := top.rpartition("/")[0]:
+            if top not in _TEMPORARY:
+                self._beside.watch(top)
 
     def _unbind(self, top: str) -> None:
         device, made = self._tops.pop(top)

@@ -134,7 +134,8 @@ class MicroVm:
     ) -> tuple[FuseSession, Folders]:
         """Make the host's folders ready to be shown. `send` passes a call to the host."""
         session = FuseSession(send, Path(DISK, "spare"))
-        return session, Folders(loop, session, ROOT)
+        processes = _CGROUP / "cgroup.procs"
+        return session, Folders(loop, session, ROOT, lambda: processes.read_text().split())
 
     def join_network(
         self, loop: Loop, *, address: str, netmask: str, gateway: str, certificate: str, relay: int

@@ -25,6 +25,7 @@ from space_kernels.workspace.calls import CURSOR, FACTS, Message, failure, pack
 _DIRECTORY_NAME_SECONDS = 1
 _WAY_NAME_SECONDS = 3600
 _FILE_ATTRIBUTES_NS = 100_000_000
+_FIRST_UMASK = 0o022
 
 _FILE_ATTR = fuse.ATTR_OUT.pack(_FILE_ATTRIBUTES_NS)
 _DIRECTORY_ATTR = fuse.ATTR_OUT.pack(0)
@@ -46,6 +47,7 @@ class Files:
     def __init__(self, nodes: Nodes, spares: Spares, locks: Locks) -> None:
         self._nodes, self._spares, self._locks = nodes, spares, locks
         self._listings: dict[int, bytes] = {}
+        self.unlisted: dict[int, Node] = {}  # open directories, by handle
         self._handles = itertools.count(1)
         self._last_found = new_root(-1)
         # The shared folders and the directories above them. Entering one needs no round trip.
@@ -85,6 +87,8 @@ class Files:
     def setattr(self, node: Node, body: bytes) -> Steps[Message]:
         valid, size, atime, mtime, atime_ns, mtime_ns, mode = fuse.SETATTR_IN.unpack_from(body)
         flags = sum(flag for bits, flag in _CHANGES if valid & bits == bits)
+        if any(fuse.OWNER_IN.unpack_from(body)):
+            yield pack(calls.TELL, b"", b"owner")
         if not flags:  # A chown, which succeeds and changes nothing, for the sake of tar.
             return (yield from self.getattr(node, body))
         times = calls.TIMES.pack(atime, atime_ns, mtime, mtime_ns)
@@ -112,20 +116,23 @@ class Files:
         return []
 
     def create(self, parent: Node, body: bytes) -> Steps[Message]:
-        open_flags, mode = fuse.CREATE_IN.unpack_from(body)
+        open_flags, mode, umask = fuse.CREATE_IN.unpack_from(body)
         name = body[fuse.CREATE_IN.size : -1]
-        flags = calls.EXCLUSIVE if open_flags & os.O_EXCL else 0
+        flags = _masking(umask) | (calls.EXCLUSIVE if open_flags & os.O_EXCL else 0)
         if open_flags & os.O_TRUNC:
             flags |= calls.RESIZE
         entry = yield from self._make(parent, name, mode, flags)
         return [*entry, self._opened(parent.children[name], open_flags & os.O_WRONLY and _TO_WRITE)]
 
     def mkdir(self, parent: Node, body: bytes) -> Steps[Message]:
-        mode = stat.S_IFDIR | fuse.U32.unpack_from(body)[0]
-        return self._make(parent, body[8:-1], mode, calls.EXCLUSIVE)
+        mode, umask = fuse.MKDIR_IN.unpack_from(body)
+        name = body[fuse.MKDIR_IN.size : -1]
+        return self._make(parent, name, stat.S_IFDIR | mode, calls.EXCLUSIVE | _masking(umask))
 
     def mknod(self, parent: Node, body: bytes) -> Steps[Message]:
-        return self._make(parent, body[16:-1], fuse.U32.unpack_from(body)[0], calls.EXCLUSIVE)
+        mode, umask = fuse.MKNOD_IN.unpack_from(body)
+        name = body[fuse.MKNOD_IN.size : -1]
+        return self._make(parent, name, mode, calls.EXCLUSIVE | _masking(umask))
 
     def symlink(self, parent: Node, body: bytes) -> Steps[Message]:
         name, target, _ = body.split(b"\0")
@@ -190,17 +197,21 @@ class Files:
         yield from self.getattr(node, body)
         if not node.readable:
             raise failure(errno.EACCES)
-        return [fuse.OPEN_OUT.pack(next(self._handles), 0)]
+        self.unlisted[handle := next(self._handles)] = node
+        return [fuse.OPEN_OUT.pack(handle, 0)]
 
     def readdir(self, node: Node, body: bytes) -> Steps[Message]:
         handle, offset, size = fuse.READ_IN.unpack_from(body)
+        self.unlisted.pop(handle, None)
         if not offset or handle not in self._listings:
             self._listings[handle] = yield from _listing(node.path)
         # The kernel skips a record that is cut short, and asks for it again.
         return [self._listings[handle][offset : offset + size]]
 
     def releasedir(self, body: bytes) -> Message:
-        self._listings.pop(fuse.U64.unpack_from(body)[0], None)
+        (handle,) = fuse.U64.unpack_from(body)
+        self._listings.pop(handle, None)
+        self.unlisted.pop(handle, None)
         return []
 
     def _opened(self, node: Node, flags: int) -> bytes:
@@ -226,6 +237,11 @@ class Files:
         self._last_found = node
         node.content = reply[3] if len(reply) > 3 else None
         return [fuse.ENTRY_OUT.pack(node.number, 0, _FILE_ATTRIBUTES_NS), reply[1]]
+
+
+def _masking(umask: int) -> int:
+    """A local kernel inherits its user's umask, and is rid of it once it sets its own."""
+    return 0 if umask == _FIRST_UMASK else calls.SET_MODE
 
 
 def _attributes(node: Node, reply: Message) -> Message:

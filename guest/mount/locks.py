@@ -11,36 +11,21 @@ import errno
 import fcntl
 import itertools
 import struct
-from typing import NamedTuple
+from collections.abc import Iterable
 
 from guest.mount import protocol as fuse
 from guest.mount.nodes import Node, Nodes, Steps
 from space_kernels.workspace import calls
 from space_kernels.workspace.calls import ATTR, FACTS, Message, failure, pack
+from space_kernels.workspace.ranges import END, Range, assigned
 
-_END = 2**63 - 1
 _CHANGES = frozenset(
     {calls.WRITE, calls.CHANGE, calls.MAKE, calls.LINK, calls.UNLINK, calls.RMDIR, calls.RENAME}
 )
 _NEEDS_LOCK = frozenset({calls.READ, calls.WRITE, calls.CHANGE, calls.LOCK})
 _NAME = struct.Struct("<Q")
 
-
-class Range(NamedTuple):
-    start: int
-    end: int  # its last byte
-    kind: int
-
-    def excludes(self, other: "Range") -> bool:
-        overlaps = self.start <= other.end and other.start <= self.end
-        return overlaps and fcntl.F_WRLCK in (self.kind, other.kind)
-
-
-def assigned(ranges: list[Range], new: Range) -> list[Range]:
-    """What one holder has, once it has locked or unlocked `new`."""
-    kept = [each._replace(end=min(each.end, new.start - 1)) for each in ranges]
-    kept += [each._replace(start=max(each.start, new.end + 1)) for each in ranges]
-    return [each for each in (*kept, new) if each.start <= each.end and each.kind != fcntl.F_UNLCK]
+Wait = tuple[Node, bytes]  # a request for a lock: its file and its body
 
 
 class Outdated(list[Node]):
@@ -56,7 +41,7 @@ class _Holder:
         self.ranges: list[Range] = []
 
     def call(self, operation: int, wanted: Range, flags: int = 0) -> Message:
-        size = 0 if wanted.end == _END else wanted.end - wanted.start + 1
+        size = 0 if wanted.end == END else wanted.end - wanted.start + 1
         flags |= calls.FLOCK if self.is_flock else 0
         return pack(operation, self.node.path, self.name, flags, wanted.kind, wanted.start, size)
 
@@ -101,15 +86,13 @@ class Locks:
 
     def test(self, node: Node, body: bytes) -> Steps[Message]:
         holder, wanted = self._parse(node, body)
-        found = self._in_the_way(holder, wanted)
+        found = next(iter(self._in_the_way(holder, wanted).values()), None)
         if not (found or node.orphan):
             try:
-                start, size, kind = calls.RANGE.unpack(
-                    (yield holder.call(calls.TEST_LOCK, wanted))[1]
-                )
-                found = Range(start, start + size - 1 if size else _END, kind)
+                reply = yield holder.call(calls.TEST_LOCK, wanted)
+                found = Range.sized(*calls.RANGE.unpack(reply[1]))
             except BlockingIOError:
-                found = Range(0, _END, fcntl.F_WRLCK)
+                found = Range(0, END, fcntl.F_WRLCK)
         return [fuse.FILE_LOCK.pack(*(found or wanted._replace(kind=fcntl.F_UNLCK)))]
 
     def set(self, node: Node, body: bytes) -> Steps[Message | Outdated]:
@@ -146,6 +129,24 @@ class Locks:
         if self._holders:
             yield from self._drop([each for each in self._holders if each.handle == handle])
 
+    def would_deadlock(self, request: Wait, waiting: Iterable[Wait]) -> bool:
+        """Whether its owner would wait for itself. Like Linux, it follows POSIX locks only."""
+        holder, wanted = self._parse(*request)
+        if holder.is_flock:
+            return False
+        awaited: dict[int, set[int]] = {}
+        for other, its_range in itertools.starmap(self._parse, waiting):
+            if not other.is_flock:
+                awaited.setdefault(other.owner, set()).update(self._in_the_way(other, its_range))
+        ahead = set(self._in_the_way(holder, wanted))
+        while ahead and holder.owner not in ahead:
+            ahead |= awaited.pop(ahead.pop(), set())
+        return bool(ahead)
+
+    def may_deadlock_outside(self, request: Wait) -> bool:
+        """Whether it waits for the host or another kernel, which could be waiting for us."""
+        return bool(self.generation) and not self._in_the_way(*self._parse(*request))
+
     def _parse(self, node: Node, body: bytes) -> tuple[_Holder, Range]:
         handle, owner, start, end, kind, flags = fuse.LOCK_IN.unpack_from(body)
         is_flock = bool(flags & fuse.LOCK_FLOCK)
@@ -159,14 +160,16 @@ class Locks:
         holder.handle = handle
         return holder, Range(start, end, kind)
 
-    def _in_the_way(self, holder: _Holder, wanted: Range) -> Range | None:
-        for other in self._holders:
-            is_rival = other is not holder and other.is_flock == holder.is_flock
-            if is_rival and _same_file(other.node, holder.node):
-                for held in other.ranges:
-                    if held.excludes(wanted):
-                        return held
-        return None
+    def _in_the_way(self, holder: _Holder, wanted: Range) -> dict[int, Range]:
+        """By their owners in this kernel."""
+        return {
+            other.owner: held
+            for other in self._holders
+            if other is not holder and other.is_flock == holder.is_flock
+            if _same_file(other.node, holder.node)
+            for held in other.ranges
+            if held.excludes(wanted)
+        }
 
     def _outdate(self, node: Node, version: int) -> Outdated:
         """The last holder may have changed the file."""

@@ -49,12 +49,15 @@ FORGET_ONE = struct.Struct("<QQ")  # node, lookups
 ENTRY_OUT = struct.Struct("<Q8xQ12xI")  # node, seconds for the name, nanoseconds for the attributes
 ATTR_OUT = struct.Struct("<8xI4x")  # nanoseconds for the attributes
 OPEN_OUT = struct.Struct("<QI4x")  # handle, flags
-CREATE_IN = struct.Struct("<II8x")  # flags, mode
+CREATE_IN = struct.Struct("<III4x")  # flags, mode, umask
+MKDIR_IN = struct.Struct("<II")  # mode, umask
+MKNOD_IN = struct.Struct("<I4xI4x")  # mode, umask
 READ_IN = struct.Struct("<QQI")  # handle, offset, size
 WRITE_IN = struct.Struct("<8xQ4xI8xI4x")  # offset, write flags, open flags
 WRITE_OUT = struct.Struct("<I4x")
 # valid, size, atime, mtime, their nanoseconds, mode
 SETATTR_IN = struct.Struct("<I12xQ8xqq8xII4xI")
+OWNER_IN = struct.Struct("<76xII")  # of a SETATTR: uid and gid, or 0 if they are not to change
 LOCK_IN = struct.Struct("<QQQQI4xI")  # handle, owner, first byte, last byte, type, flags
 FILE_LOCK = struct.Struct("<QQI4x")  # first byte, last byte, type
 FLUSH_IN = struct.Struct("<16xQ")  # owner

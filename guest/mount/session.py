@@ -4,6 +4,7 @@ One session serves every mount, as the host answers all calls in one order.
 """
 
 import errno
+import math
 import os
 import time
 from collections import deque
@@ -12,19 +13,21 @@ from pathlib import Path
 
 from guest.mount import protocol as fuse
 from guest.mount.files import Files
-from guest.mount.locks import Locks, Outdated
+from guest.mount.locks import Locks, Outdated, Wait
+from guest.mount.lookout import locked_directories
 from guest.mount.moves import Moves
 from guest.mount.nodes import Node, Nodes, Steps, new_root
 from guest.mount.protocol import IN_HEADER
 from guest.mount.replies import Invalidator, answer
 from guest.mount.spares import Spares
-from space_kernels.workspace.calls import MAX_DATA, OTHER_GENERATION, Message, repeated
+from space_kernels.workspace.calls import MAX_DATA, OTHER_GENERATION, TELL, Message, pack, repeated
 
 # Requests to read in one turn of the agent's loop, which has other work too.
 _BURST = 16
 _PING_SECONDS = 1.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.25  # between attempts at a lock that others hold
-_PING, _RETAKE, _REPORT = -1, -2, -3  # requests of our own
+_LONG_WAIT_SECONDS = 3.0
+_PING, _RETAKE, _REPORT, _TELL = -1, -2, -3, -4  # requests of our own
 _ALONE = frozenset(
     {fuse.UNLINK, fuse.RMDIR, fuse.RENAME, fuse.GETLK, fuse.SETLK, fuse.SETLKW, _RETAKE, _REPORT}
 )
@@ -33,6 +36,10 @@ _ON_CACHED_NAME = frozenset({fuse.GETATTR, fuse.SETATTR, fuse.OPENDIR, fuse.ACCE
 _ON_OPEN_FILE = frozenset({fuse.OPEN, fuse.READ, fuse.WRITE, fuse.FSYNC})
 _STALE_IF_MISSING = _ON_CACHED_NAME | _ON_OPEN_FILE
 _LETS_GO = frozenset({fuse.FLUSH, fuse.RELEASE, fuse.SETLK, fuse.SETLKW})  # even of what is gone
+_CHANGES = frozenset(
+    {fuse.CREATE, fuse.WRITE, fuse.SETATTR, fuse.MKDIR, fuse.SYMLINK, fuse.LINK}
+    | {fuse.UNLINK, fuse.RMDIR, fuse.RENAME}
+)
 
 Request = tuple[int, int, Node, bytes]  # opcode, unique, node, body
 Work = Steps[Message | Outdated]
@@ -42,6 +49,11 @@ _NOBODY = new_root(-1)
 def mount_options(fd: int) -> str:
     """Returns the data argument of mount(2), for the file system type "fuse"."""
     return f"fd={fd},rootmode=40000,user_id=0,group_id=0,allow_other,max_read={MAX_DATA}"
+
+
+def _tell(node: Node, body: bytes) -> Work:
+    difference, path = body.split(b"\0")
+    return (yield pack(TELL, path, difference))
 
 
 class FuseSession:
@@ -54,7 +66,8 @@ class FuseSession:
         self._refused: list[tuple[Message, Request, Work]] = []  # until the locks are retaken
         self._held_back: deque[Request] = deque()
         self._interrupted: dict[int, bool] = {}  # for each request that may wait for a lock
-        self._waiting: dict[int, Request] = {}
+        self._waiting: dict[int, Request] = {}  # between two attempts
+        self._waits: dict[int, tuple[Wait, float]] = {}  # and when each becomes a long one
         self._pause, self._next_attempt, self._next_ping = _FIRST_PAUSE, 0.0, 0.0
         self._invalidator = Invalidator()
         self._roots: dict[int, Node] = {}
@@ -93,6 +106,7 @@ class FuseSession:
             _PING: locks.ping,
             _RETAKE: locks.retake,
             _REPORT: locks.report,
+            _TELL: _tell,
         }
 
     def point(self, device: int, path: bytes) -> None:
@@ -104,6 +118,10 @@ class FuseSession:
 
     def show(self, folders: Iterable[bytes]) -> None:
         self._files.show(folders)
+
+    def tell(self, difference: bytes, path: bytes) -> None:
+        """Has the host tell the user of one of `calls.DIFFERENCES`."""
+        self._take((_TELL, 0, _NOBODY, difference + b"\0" + path))
 
     def on_readable(self, device: int) -> None:
         """Takes requests from the kernel. Raises ENODEV once the file system is unmounted."""
@@ -120,6 +138,8 @@ class FuseSession:
                 continue
             if opcode == fuse.SETLKW:
                 self._interrupted[unique], self._pause = False, _FIRST_PAUSE
+            elif self._files.unlisted and opcode in _CHANGES:
+                self._tell_of_directory_lock()
             self._take((opcode, unique, self._nodes.by_number.get(number, root), body))
             if self._unanswered:
                 return  # Let the loop send the call: its caller has nothing more to ask.
@@ -165,6 +185,17 @@ class FuseSession:
             if self._locks.generation and not self._unanswered:
                 self._take((_PING, 0, _NOBODY, b""))
         return (self._next_attempt if self._waiting else self._next_ping) - now
+
+    def _tell_of_directory_lock(self) -> None:
+        """One that is open but never listed may be locked to guard this change, however briefly."""
+        opened = list(self._files.unlisted.values())
+        self._files.unlisted.clear()
+        if inodes := locked_directories():
+            # A shared folder's own node has no inode.
+            for node in [n for n in opened if n.inode in inodes] or [
+                n for n in opened if not n.inode
+            ]:
+                self.tell(b"directory_lock", node.path)
 
     def _take(self, request: Request) -> None:
         if self._held_back or (self._unanswered and self._must_wait(request[0])):
@@ -231,18 +262,31 @@ class FuseSession:
     def _fail(self, request: Request, code: int) -> None:
         opcode, unique, node, _ = request
         if opcode == fuse.SETLKW and code == errno.EAGAIN:
-            if not self._interrupted[unique]:
-                self._waiting[unique] = request
+            code = errno.EINTR if self._interrupted[unique] else self._wait(request)
+            if not code:
                 return
-            code = errno.EINTR
         elif code == errno.ENOENT and opcode in _STALE_IF_MISSING:
             code = code if node.path in self._files.ways else errno.ESTALE
         self._finish(request, [], code)
+
+    def _wait(self, request: Request) -> int:
+        """Sets a request aside for its next attempt, or gives the error with which it must end."""
+        unique, wait, now = request[1], request[2:], time.monotonic()
+        if unique not in self._waits:
+            if self._locks.would_deadlock(wait, (each for each, _ in self._waits.values())):
+                return errno.EDEADLK
+            self._waits[unique] = wait, now + _LONG_WAIT_SECONDS
+        elif now > self._waits[unique][1] and self._locks.may_deadlock_outside(wait):
+            self._waits[unique] = wait, math.inf
+            self.tell(b"long_wait", request[2].path)
+        self._waiting[unique] = request
+        return 0
 
     def _finish(self, request: Request, parts: Message | Outdated, error: int = 0) -> None:
         opcode, unique, node, _ = request
         if opcode == fuse.SETLKW:
             del self._interrupted[unique]
+            self._waits.pop(unique, None)
         if self._waiting and opcode in _LETS_GO and not error:
             self._next_attempt = 0.0
         if isinstance(parts, Outdated):

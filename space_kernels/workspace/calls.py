@@ -46,6 +46,8 @@ TEST_LOCK = 20  # -> RANGE of a lock that is in the way
 RELEASE = 21  # all of the holder's locks
 PING = 22
 LOST = 23  # The guest has lost its lock on this file. It fails with EIO, and tells the user.
+TELL = 24  # data: one of DIFFERENCES, which only the guest can see
+DIFFERENCES = (b"beside", b"directory_lock", b"long_wait", b"mapped", b"owner", b"watched")
 # For STAT, READ and WRITE on an open file, mode holds these bits of its inode number.
 INODE_BITS = 2**32 - 1
 
@@ -53,7 +55,7 @@ AGAIN = 1  # The call may have taken effect already, in an earlier epoch of the 
 EXCLUSIVE = 2
 APPEND = 4
 RESIZE = 8
-SET_MODE = 16
+SET_MODE = 16  # With MAKE: whatever the host's umask.
 SET_ATIME = 32
 SET_MTIME = 64
 NOW = 128  # With SET_MTIME: by the folder's clock, which also stamps writes.

@@ -58,9 +58,9 @@ class Folder:
         """The caller closes it. A write lock needs a descriptor that could write."""
         try:
             entry = self._beneath.entry(path)
-            if self._rules.writable:
-                with contextlib.suppress(OSError):
-                    return os.dup(self._beneath.open(entry, os.O_RDWR))
+            with contextlib.suppress(OSError):
+                self._check_changeable(entry)
+                return os.dup(self._beneath.open(entry, os.O_RDWR))
             return os.dup(self._reopen(entry, os.O_RDONLY))
         finally:
             self._beneath.release()
@@ -190,6 +190,10 @@ class Folder:
                 if call.flags & calls.EXCLUSIVE or kind != stat.S_IFREG:
                     raise
                 self._open(call._replace(mode=os.W_OK))
+        else:
+            if call.flags & calls.SET_MODE:
+                with contextlib.suppress(OSError):  # some file systems have no modes
+                    self._change(call._replace(flags=calls.SET_MODE))
         return self._describe(self._beneath.entry(call.path))
 
     def _link(self, call: Call) -> Message:

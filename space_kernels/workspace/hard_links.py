@@ -14,7 +14,9 @@ from space_kernels.workspace.calls import Refusal
 from space_kernels.workspace.rules import Rules
 
 MAX_ENTRIES = 500_000
-_MOST_REMEMBERED = 100_000
+# The guest chooses the names, so it is their bytes that are bounded.
+MOST_SEARCHED_BYTES, MOST_ADDED_BYTES = 64 << 20, 8 << 20
+_COST_OF_A_NAME = 100
 # A file's ctime shows a rename only once the file system's clock has moved on.
 _TICK_SECONDS = 0.02
 
@@ -23,11 +25,12 @@ class HardLinks:
     def __init__(self, root: int, rules: Rules) -> None:
         self._root, self._rules = Path(f"/proc/self/fd/{root}"), rules
         self._paths: dict[int, set[bytes]] = {}  # by inode; only hints, checked at each use
-        self._searched_ns = 0
+        self._searched_ns = self._added_bytes = 0
 
     def add(self, entry: Entry, new_path: bytes) -> None:
-        if len(self._paths) > _MOST_REMEMBERED:
-            self._paths, self._searched_ns = {}, 0
+        self._added_bytes += len(entry.path) + len(new_path) + 2 * _COST_OF_A_NAME
+        if self._added_bytes > MOST_ADDED_BYTES:
+            self._paths, self._searched_ns, self._added_bytes = {}, 0, 0
         known = self._paths.get(entry.status.st_ino, set()) if entry.status.st_nlink > 1 else set()
         known |= {entry.path, new_path}
         self._paths[entry.status.st_ino] = known
@@ -35,8 +38,10 @@ class HardLinks:
     def check_all_inside(self, entry: Entry) -> None:
         status = entry.status
         is_linked = status.st_nlink > 1 and not stat.S_ISDIR(status.st_mode)
-        if is_linked and self._rules.guarded and len(self.names_of(entry)) < status.st_nlink:
-            raise Refusal(errno.EPERM, "linked_outside")
+        if is_linked and self._rules.guarded:
+            names = self.names_of(entry)
+            if sum(not name.startswith(self._rules.read_only) for name in names) < status.st_nlink:
+                raise Refusal(errno.EPERM, "linked_outside")
 
     def names_of(self, entry: Entry) -> list[bytes]:
         status, names = entry.status, self._confirmed(entry)
@@ -69,8 +74,10 @@ class HardLinks:
     def _search(self) -> None:
         self._searched_ns = time.time_ns() - int(_TICK_SECONDS * 1e9 / 2)
         first: dict[int, bytes] = {}
-        self._paths = {}
+        self._paths, room = {}, MOST_SEARCHED_BYTES
         for inode, path in itertools.islice(self._entries(), MAX_ENTRIES):
+            if (room := room - len(path)) < 0:
+                break
             if (earlier := first.setdefault(inode, path)) != path:
                 self._paths.setdefault(inode, {earlier}).add(path)
 

@@ -6,15 +6,17 @@ import os
 import struct
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from space_kernels.workspace import calls
 from space_kernels.workspace.calls import RANGE, Call, Message, Refusal
 from space_kernels.workspace.folder import Folder
+from space_kernels.workspace.ranges import Range, assigned
 
 MOST_HOLDERS = 256
+MOST_RANGES = 4096  # of all holders: each costs the host's Linux memory, and time at every lock
 # SQLite's and LMDB's. Their users share them as memory, which two machines cannot.
-_SHARED_MEMORY = (b"-shm", b"/lock.mdb", b".mdb-lock", b".lmdb-lock")
+SHARED_MEMORY = (b"-shm", b"/lock.mdb", b".mdb-lock", b".lmdb-lock")
 _RETAKE_SECONDS, _RETAKE_PAUSE = 2.0, 0.02  # the server that granted it may still be closing
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 _FLOCK_KINDS = {
@@ -36,6 +38,7 @@ class _Reserved:
 class _Holder:
     fd: int
     reserved: _Reserved | None = None
+    ranges: list[Range] = field(default_factory=list)
 
 
 def _fcntl(fd: int, command: int, kind: int, offset: int = 0, size: int = 0) -> bytes:
@@ -85,7 +88,12 @@ class Locks:
         if call.flags & calls.FLOCK:
             fcntl.flock(holder.fd, _FLOCK_KINDS[call.mode] | fcntl.LOCK_NB)
         else:
+            ranges = assigned(holder.ranges, Range.sized(call.offset, call.size, call.mode))
+            others = sum(len(each.ranges) for each in self._holders.values() if each is not holder)
+            if others + len(ranges) > MOST_RANGES:
+                raise Refusal(errno.ENOLCK, "too_many_locks")
             _fcntl(holder.fd, fcntl.F_OFD_SETLK, call.mode, call.offset, call.size)
+            holder.ranges = ranges
         reserved = holder.reserved
         was_open_to_others = not (reserved and self._is_held(reserved))
         self._holders[bytes(call.data)] = holder
@@ -101,7 +109,7 @@ class Locks:
         if len(self._holders) >= MOST_HOLDERS:
             raise Refusal(errno.ENOLCK, "too_many_locks")
         fd = folder.open_to_lock(call.path)
-        if call.flags & calls.FLOCK or not call.path.endswith(_SHARED_MEMORY):
+        if call.flags & calls.FLOCK or not call.path.endswith(SHARED_MEMORY):
             return _Holder(fd)
         try:
             reserved = self._reserve(fd)

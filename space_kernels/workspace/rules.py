@@ -23,6 +23,7 @@ class Rules:
     guarded = False
     # Sets the two sides' inode numbers apart, as they appear in one file system.
     inode_mark = 1 << 62
+    read_only: tuple[bytes, ...] = ()  # folders within it that are shared so, each with a last "/"
 
     def reaches(self, path: bytes) -> bool:
         return True

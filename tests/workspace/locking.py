@@ -9,7 +9,7 @@ import sqlite3
 import struct
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 from programs import error_of
@@ -112,6 +112,43 @@ def a_wait_ends_when_the_host_lets_go_or_a_signal_comes():
         fcntl.flock(hosts, fcntl.LOCK_UN)
         waiter.result()
         assert not _is_free(HOST / "lock")
+
+
+def a_deadlock_within_a_kernel_is_refused():
+    code = (
+        "import fcntl; f = open('lock', 'r+'); fcntl.lockf(f, fcntl.LOCK_EX, 1, 1); print()\n"
+        "try: fcntl.lockf(f, fcntl.LOCK_EX, 1, 0)\n"
+        "except OSError as error: exit(error.errno)"
+    )
+    with open("lock", "w") as ours:
+        fcntl.lockf(ours, fcntl.LOCK_EX, 1, 0)
+        with subprocess.Popen([sys.executable, "-uc", code], stdout=subprocess.PIPE) as rival:
+            rival.stdout.readline()
+            error = error_of(fcntl.lockf, ours, fcntl.LOCK_EX, 1, 1)
+            fcntl.lockf(ours, fcntl.LOCK_UN)
+    assert sorted([error or 0, rival.returncode]) == [0, errno.EDEADLK]  # whichever came second
+
+
+def a_wait_that_may_be_a_deadlock_with_the_host_is_reported():
+    with open("lock", "w") as ours, open(HOST / "lock", "w") as hosts:
+        fcntl.lockf(ours, fcntl.LOCK_EX, 1, 0)
+        fcntl.lockf(hosts, fcntl.LOCK_EX, 1, 1)
+        with ThreadPoolExecutor(1) as pool:
+            waiter = pool.submit(fcntl.lockf, ours, fcntl.LOCK_EX, 1, 1)
+            while not (FOLDER / "notices").read_text():
+                assert not wait([waiter], 0.1).done
+            hosts.close()
+        assert (waiter.result(), notices()) == (None, [("long_wait", "lock")])
+
+
+def a_lock_on_a_directory_is_reported_with_the_change_that_it_guards():
+    os.mkdir("store")
+    os.open("store", os.O_RDONLY)
+    Path("store/a").touch()
+    assert notices() == []
+    for directory in ("store", "."):
+        subprocess.run(["flock", directory, "sh", "-c", "echo >> store/a"], check=True)
+        assert notices() == [("directory_lock", directory)]
 
 
 def a_killed_process_lets_go():

@@ -180,6 +180,38 @@ def setuid_does_not_reach_the_host():
     assert stat.S_IMODE((HOST / "tool").stat().st_mode) == 0o755
 
 
+def a_umask_that_the_kernel_sets_is_the_only_one():
+    os.umask(0o002)
+    Path("file").touch()
+    os.mkdir("directory")
+    os.mkfifo("pipe")
+    modes = [stat.S_IMODE(os.stat(name).st_mode) for name in ("file", "directory", "pipe")]
+    assert modes == [0o664, 0o775, 0o664]
+
+
+def a_directorys_time_follows_what_is_kept_in_it():
+    os.symlink("target", "first")
+    for change in (lambda: os.symlink("target", "second"), lambda: os.remove("second")):
+        os.utime(".", (1, 1))
+        change()
+        assert os.stat(".").st_mtime > 1
+
+
+def a_pipe_is_reported_in_each_kernel_that_finds_it():
+    os.mkfifo("pipe")
+    assert ("own_pipe", "pipe") in notices()
+    assert (OTHER / "pipe").is_fifo()
+    assert notices() == [("own_pipe", "pipe")]
+
+
+def a_listing_fails_rather_than_leave_out_what_is_kept():
+    os.makedirs("plain/a")
+    os.makedirs("keeping/.a")
+    for name in ("plain", "keeping"):
+        os.chmod(name, 0o600)
+    assert (os.listdir("plain"), error_of(os.listdir, "keeping")) == (["a"], errno.EACCES)
+
+
 def the_hosts_permissions_apply():
     (HOST / "locked").touch(0o000)
     (HOST / "closed").mkdir(0o500)

@@ -17,6 +17,7 @@ _MOST_PENDING, _MOST_REMEMBERED, _MOST_WANTED = 200, 2000, 20
 # Programs look for many files that they can do without. Only a cell's own looks are reported.
 _LOOKS = ("read_outside", "hidden_outside", "hidden", "concealed", "host_special", "kept_earlier")
 _WRITES = ("write_outside", "read_only")
+_BY_FOLDER = ("read_outside", "not_found", "kept_link", "own_pipe", "beside", *_WRITES)
 _NOT_FOUND = re.compile(r"""No such file or directory: ('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")
 _SHOW = 'add "{name}" to profiles.{profile}.workspace_show in config.toml and restart the kernel'
 _SECRETS = "For a credential, use profiles.{profile}.secrets, which keeps its value on the host."
@@ -45,8 +46,8 @@ _TEXTS = {
     f"the host's programs do not see them. {_KEPT}",
     "kept_earlier": "Kernels kept their own {path} while that name was hidden. It is not the "
     f"host's, which this kernel now sees. {_KEPT}",
-    "linked_outside": "{path} was not changed: it has another hard link that this kernel cannot "
-    "see. Write a copy and rename it over this name, or share the folder that holds both.",
+    "linked_outside": "{path} was not changed: it has another hard link that this kernel may not "
+    "change. Write a copy and rename it over this name, or share the folder that holds both.",
     "host_link": "{path} is or holds a symbolic link of the host's, which could lead elsewhere if "
     f"a kernel moved or linked it. {_ON_HOST}",
     "holds_hidden": "{path} holds entries that are hidden from this kernel, so it cannot be "
@@ -67,6 +68,22 @@ _TEXTS = {
     "close the file or its database. Then open it again.",
     "lock_retaken": "This kernel's lock on {path} was free for a while, as during a suspend. It "
     "has it again, but another program may have held it meanwhile.",
+    "long_wait": "This kernel is waiting for a lock on {path} that the host or another kernel has, "
+    "while it holds locks of its own. If the other waits for one of those, neither gets EDEADLK. "
+    "Interrupt the kernel to end the wait.",
+    "directory_lock": "{path} is a directory, and a lock on one binds only this kernel. To keep "
+    "the host and other kernels out, lock a file.",
+    "watched": "A program in this kernel watches the host's files with inotify, which reports only "
+    "this kernel's changes. To see the others, poll, as watchdog's PollingObserver does.",
+    "mapped": "{path} is mapped for writing, and that memory is not shared with the host or other "
+    "kernels. They see changes after flush() or close(), and theirs can be overwritten, so write "
+    "from one place at a time.",
+    "own_pipe": "{path} is a pipe or socket, which connects only programs within one kernel. To "
+    "reach the host or another kernel, exchange plain files, or use the network.",
+    "owner": "A program in this kernel gave one of the host's files another owner, which has no "
+    f"effect. {_ON_HOST}",
+    "beside": "{path} is on this kernel's own disk, and ends with the kernel. To keep it, write it "
+    "in the workspace, or in a folder that you add with `space-kernels share --write`.",
 }
 
 Obstacle = Callable[[str, bool], SpaceKernelsError | None]  # to sharing a folder, to write or not
@@ -110,8 +127,9 @@ def _subject(notice: Notice) -> tuple[str, str]:
     """Notices with one subject are told once."""
     if notice.reason == "kept":
         return notice.reason, os.path.basename(notice.path)
-    by_folder = notice.reason in ("read_outside", "not_found", "kept_link", *_WRITES)
-    return notice.reason, notice.folder if by_folder else notice.path
+    if notice.reason == "mapped":
+        return notice.reason, ""
+    return notice.reason, notice.folder if notice.reason in _BY_FOLDER else notice.path
 
 
 def _is_superseded(notice: Notice, others: Iterable[Notice]) -> bool:

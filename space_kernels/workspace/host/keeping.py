@@ -133,6 +133,8 @@ class KeepingFolder(Folder):
         kind, target = names.unpack_special(os.read(self._reopen(entry, os.O_RDONLY), MAX_PATH))
         if call.operation == calls.READLINK:
             return [target]
+        if kind != stat.S_IFLNK and call.operation in (calls.LOOKUP, calls.MAKE):
+            self._tell("own_pipe", names.seen_path(call.path))
         if call.operation in (calls.ACCESS, calls.STATFS):
             return self._operations[call.operation](call)
         if call.operation == calls.CHANGE:
@@ -171,7 +173,7 @@ class KeepingFolder(Folder):
         kept = stored + b"/" + KEPT
         if not call.mode:
             page, cursor = self._list(call._replace(path=stored))
-            if not cursor and self._exists(kept):
+            if not cursor and self._keeps_any(stored):
                 cursor = CURSOR.pack(0) + _IN_KEPT_ENTRIES
             return [page, cursor]
         try:
@@ -191,6 +193,19 @@ class KeepingFolder(Folder):
         page, cursor = records.listing(fd, call.offset, call.size, self._rules.inode_mark, shown)
         return [page, cursor and cursor + _IN_KEPT_ENTRIES]
 
+    def _keeps_any(self, stored: bytes) -> bool:
+        """Raises for a directory that can be read but not searched: its listing would be short."""
+        try:
+            return bool(self._beneath.entry(stored + b"/" + KEPT))
+        except PermissionError:
+            fd = self._beneath.open(self._beneath.entry(stored), os.O_DIRECTORY)
+            with os.scandir(fd) as entries:
+                if any(os.fsencode(entry.name) == KEPT for entry in entries):
+                    raise
+        except OSError:
+            pass
+        return False
+
     # Adding and removing them.
 
     def _make_any(self, call: Call) -> Message:
@@ -206,7 +221,8 @@ class KeepingFolder(Folder):
         if len(content) > MAX_PATH:
             raise failure(errno.ENAMETOOLONG)
         mode = stat.S_IFREG | (0o644 if stat.S_ISLNK(call.mode) else call.mode & 0o777)
-        self._make(call._replace(flags=call.flags & calls.AGAIN | calls.EXCLUSIVE, mode=mode))
+        flags = call.flags & (calls.AGAIN | calls.SET_MODE) | calls.EXCLUSIVE
+        self._make(call._replace(flags=flags, mode=mode))
         try:
             self._write(Call(calls.WRITE, 0, 0, 0, 0, call.path, content))
         except OSError:
@@ -262,6 +278,7 @@ class KeepingFolder(Folder):
                 # Another kernel's server may have just removed the directory, as it was empty.
                 if error.errno != errno.ENOENT or not attempts_left:
                     raise
+        self._touch_directory_of(path)
         directory, _, name = path.rpartition(b"/")
         if not (names.is_cache(name) or self._rules.is_aside(self._rules.stored(directory))):
             self._tell("shadows" if self._hidden_at(path) else "kept", path)
@@ -269,7 +286,13 @@ class KeepingFolder(Folder):
 
     def _gone(self, path: bytes, stored: bytes) -> None:
         if names.is_kept_entry(stored):
+            self._touch_directory_of(path)
             self._tell("no_longer_kept", path)
+
+    def _touch_directory_of(self, path: bytes) -> None:
+        """Python's imports and git list a directory again only once its time has changed."""
+        with contextlib.suppress(OSError):
+            os.utime(self._beneath.entry(self._rules.stored(path.rpartition(b"/")[0])).alias)
 
     def _make_room(self, stored: bytes) -> None:
         kept = stored.rpartition(b"/")[0]

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path, PurePath
 from typing import Literal
 
@@ -101,11 +101,18 @@ class Share(msgspec.Struct, frozen=True):
             Path(self.on_host), writable=self.writable, show=self.show, conceal=conceal
         )
 
-    def open_keeping(self, inode_mark: int, tell: Callable[[str, bytes], None]) -> KeepingFolder:
+    def open_keeping(
+        self, inode_mark: int, tell: Callable[[str, bytes], None], others: Iterable["Share"]
+    ) -> KeepingFolder:
         show = map(os.fsencode, self.show)
         with opening(Path(self.on_host), list(map(Path, self.conceal))) as (root, conceal):
             rules = KeepingRules(
                 writable=self.writable, show=show, conceal=conceal, inode_mark=inode_mark
+            )
+            rules.read_only = tuple(
+                os.fsencode(other.root[len(self.root) :] + "/")
+                for other in others
+                if not other.writable and self.contains(other.root)
             )
             return KeepingFolder(root, rules, tell)
 

@@ -94,7 +94,8 @@ class View:
             device = os.stat(share.on_host).st_dev
         self._devices += [] if device in self._devices else [device]
         mark = self._devices.index(device) % 256 << _DEVICE_SHIFT
-        self._folders[root] = share.open_keeping(mark, functools.partial(self._tell_within, root))
+        tell = functools.partial(self._tell_within, root)
+        self._folders[root] = share.open_keeping(mark, tell, self._shares.values())
         return self._folders[root]
 
     def _folder(self, root: bytes) -> KeepingFolder:
@@ -127,6 +128,11 @@ class View:
         if operation == calls.LOST:
             self._tell("lock_lost", call.path)
             raise failure(errno.EIO)
+        if operation == calls.TELL:
+            if call.data not in calls.DIFFERENCES:
+                raise failure(errno.EINVAL)
+            self._tell(bytes(call.data).decode(), call.path, os.path.dirname(call.path))
+            return []
         if operation in _REMOVES and call.path in self._leading:
             raise failure(errno.EBUSY)
         root = blamed = self._root_of(call.path)
@@ -137,7 +143,7 @@ class View:
             if operation not in (calls.RENAME, calls.LINK):
                 return self._within(folder, root, inner)
             calls.split(new := bytes(call.data))
-            if new in self._leading:
+            if new in self._leading or (new in self._shares and operation == calls.RENAME):
                 raise failure(errno.EBUSY)
             if not (new_root := self._root_of(new)):
                 return self._outside(call._replace(path=new))

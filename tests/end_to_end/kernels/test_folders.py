@@ -6,6 +6,7 @@ import os
 import shlex
 import shutil
 import sqlite3
+import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -19,6 +20,7 @@ from tests.support.notebook import Notebook, attach
 pytestmark = pytest.mark.vm
 PROFILE = "python-pip"  # small, and with a workspace on both kinds of daemon
 IMPORTS = "import fcntl, os, sqlite3; from pathlib import Path"
+GIT = "git -c user.name=A -c user.email=a@example.org"
 
 
 def do(call, notebook, **arguments):
@@ -37,6 +39,10 @@ def step(notebook, folder, *flags):
 def failure(notebook, code):
     result = notebook.attempt(code)
     return result.reply["content"].get("evalue"), result.stderr.splitlines()
+
+
+def on_host(script, cwd):
+    return subprocess.check_output(["sh", "-ec", script], cwd=cwd, text=True)
 
 
 @pytest.fixture(scope="module")
@@ -255,6 +261,63 @@ def test_a_hidden_name_gets_one_notice_with_the_setting_that_shows_it(a, here):
     result = a.run("os.makedirs('.github'); Path('.github/ci.yml').write_text('new')")
     assert "The host has its own" in result.stderr
     assert (here / ".github/ci.yml").read_text() == "old"
+
+
+def test_git_in_the_hosts_repository_names_the_setting_that_shows_it(a, here):
+    on_host("git init -q", here)
+
+    result = a.run("!git status")
+
+    assert "not a git repository" in result.stdout
+    assert 'add ".git" to profiles.python-pip.workspace_show' in result.stderr
+
+
+@pytest.mark.slow("firecracker")
+def test_where_git_is_shown_a_commit_holds_what_the_hosts_would(host, start, tmp_path):
+    on_host("echo .env | tee .gitignore .env .hidden; git init -q; git add -A", tmp_path)
+    on_host(f"{GIT} commit -qm one", tmp_path)
+    with host.also(f'[profiles.git]\n{SMALL}pool = 0\nworkspace_show = [".git", ".env"]'):
+        start("git").run(f"!touch new.py && git add -A && {GIT} commit -qm two")
+
+    assert on_host("git show --name-status --format=%s", tmp_path) == "two\n\nA\tnew.py\n"
+    assert on_host("git status --porcelain", tmp_path) == ""
+
+
+@pytest.mark.slow("firecracker")
+def test_a_clone_outlasts_its_kernel(start, tmp_path):
+    on_host(f"git init -q; {GIT} commit --allow-empty -qm first; git clone -q --bare . o", tmp_path)
+    first = start(PROFILE)
+    first.run("!git clone o clone")
+    first.manager.shutdown_kernel()
+
+    assert start(PROFILE).run("!git -C clone --no-pager log --format=%s").stdout.split() == [
+        "first"
+    ]
+
+
+def test_uses_that_the_host_never_sees_get_a_notice(a, here):
+    (here / "read").write_text("old")
+    a.run("import ctypes, mmap, time; Path('written').write_text('1')")
+    request = a.submit(
+        "libc = ctypes.CDLL(None)\n"
+        "libc.inotify_add_watch(watcher := libc.inotify_init(), b'.', 2)\n"
+        "fcntl.flock(directory := os.open('.', os.O_RDONLY), fcntl.LOCK_EX)\n"
+        "with open('written', 'r+') as file: written = mmap.mmap(file.fileno(), 0)\n"
+        "with open('read') as file: read = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)\n"
+        "assert read[:] == b'old'\n"
+        "os.mkfifo('pipe'); os.chown('read', 5, 5); Path('/opt/result.csv').touch()\n"
+        "while read[:] == b'old': time.sleep(0.1)\n"
+        "read.close(); written.close(); os.close(directory); os.close(watcher)"
+    )
+    missing = {f"{here} is a directory", f"{here}/written is mapped", f"{here}/pipe is a pipe"}
+    missing |= {"with inotify", "another owner", "/opt/result.csv is on this kernel's own disk"}
+    while missing:
+        text = a.next_output()["content"].get("text", "")
+        missing = {each for each in missing if each not in text}
+
+    with open(here / "read", "r+") as hosts:
+        hosts.write("new")
+    assert a.finish(request).error is None
 
 
 @pytest.mark.slow("firecracker")
