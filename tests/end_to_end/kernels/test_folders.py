@@ -272,7 +272,7 @@ def test_git_in_the_hosts_repository_names_the_setting_that_shows_it(a, here):
     assert 'add ".git" to profiles.python-pip.workspace_show' in result.stderr
 
 
-@pytest.mark.slow("firecracker")
+@pytest.mark.slow
 def test_where_git_is_shown_a_commit_holds_what_the_hosts_would(host, start, tmp_path):
     on_host("echo .env | tee .gitignore .env .hidden; git init -q; git add -A", tmp_path)
     on_host(f"{GIT} commit -qm one", tmp_path)
@@ -283,7 +283,7 @@ def test_where_git_is_shown_a_commit_holds_what_the_hosts_would(host, start, tmp
     assert on_host("git status --porcelain", tmp_path) == ""
 
 
-@pytest.mark.slow("firecracker")
+@pytest.mark.slow
 def test_a_clone_outlasts_its_kernel(start, tmp_path):
     on_host(f"git init -q; {GIT} commit --allow-empty -qm first; git clone -q --bare . o", tmp_path)
     first = start(PROFILE)
