@@ -180,6 +180,16 @@ def setuid_does_not_reach_the_host():
     assert stat.S_IMODE((HOST / "tool").stat().st_mode) == 0o755
 
 
+def a_setuid_or_setgid_bit_that_is_dropped_is_reported():
+    os.mkdir("directory")
+    os.chmod("directory", 0o2755)
+    os.close(os.open("tool", os.O_CREAT, 0o4755))
+    assert notices() == [("setuid", "directory"), ("setuid", "tool")]
+    os.chmod(HOST / "directory", 0o2755)
+    os.chmod("directory", 0o2775)
+    assert notices() == []
+
+
 def a_umask_that_the_kernel_sets_is_the_only_one():
     os.umask(0o002)
     Path("file").touch()

@@ -57,6 +57,7 @@ def test_ordinary_programs_work(run, tmp_path, name):
         "an_open_file_that_the_host_takes_away_is_reported",
         "the_hosts_hidden_entries_survive",
         "setuid_does_not_reach_the_host",
+        "a_setuid_or_setgid_bit_that_is_dropped_is_reported",
         "a_umask_that_the_kernel_sets_is_the_only_one",
         "a_directorys_time_follows_what_is_kept_in_it",
         "a_pipe_is_reported_in_each_kernel_that_finds_it",

@@ -113,7 +113,7 @@ class KeepingFolder(Folder):
             elif call.operation in _ON_OPEN_FILES and call.mode:
                 self._tell("vanished", call.path)
             raise
-        if call.operation == calls.CHANGE:
+        if call.operation == calls.CHANGE and call.flags & calls.SET_MODE:
             self._check_mode(call, reply)
         return [names.seen_path(reply[0])] if call.operation == calls.OTHER_NAME else reply
 
@@ -124,8 +124,8 @@ class KeepingFolder(Folder):
         return entry
 
     def _check_mode(self, call: Call, reply: Message) -> None:
-        is_file = calls.FACTS.unpack(reply[1])[0] == stat.S_IFREG
-        if is_file and call.flags & calls.SET_MODE and call.mode & (stat.S_ISUID | stat.S_ISGID):
+        *_, mode, _, _ = calls.ATTR.unpack(reply[0])
+        if call.mode & ~mode & (stat.S_ISUID | stat.S_ISGID):
             self._tell("setuid", call.path)
 
     def _on_special(self, call: Call) -> Message:
@@ -214,7 +214,9 @@ class KeepingFolder(Folder):
         if is_special and self._exists(other):
             raise failure(errno.EEXIST)
         make = self._make_special if is_special else self._make
-        return self._add(call.path, stored, lambda: make(call._replace(path=stored)))
+        reply = self._add(call.path, stored, lambda: make(call._replace(path=stored)))
+        self._check_mode(call, reply)
+        return reply
 
     def _make_special(self, call: Call) -> Message:
         content = names.pack_special(call.mode, bytes(call.data))
