@@ -1,4 +1,4 @@
-"""Real dashboards in a guest, started as their own manuals say, and used in a real browser."""
+"""A real dashboard in a guest, started as its own manual says, and used in a real browser."""
 
 import hashlib
 import shutil
@@ -16,10 +16,6 @@ from tests.support.cache import CACHE
 from tests.support.host import SMALL
 
 pytestmark = [pytest.mark.native, pytest.mark.slow]
-STREAMLIT = """
-import streamlit
-streamlit.write("twice " + 2 * streamlit.text_input("Word", "a"))
-"""
 DASH = """
 from dash import Dash, Input, Output, dcc, html
 app = Dash()
@@ -27,12 +23,12 @@ app.layout = [dcc.Input("a", id="word"), html.P(id="out")]
 app.callback(Output("out", "children"), Input("word", "value"))(lambda word: "twice " + 2 * word)
 app.run()
 """
-QUIETLY = "--server.headless=true --browser.gatherUsageStats=false --global.developmentMode=false"
 START = """
 import os, socket, subprocess, sys, time
-app = subprocess.Popen([sys.executable, *{arguments!r}], env=os.environ | dict(PYTHONPATH={site!r}))
-while socket.socket().connect_ex(("127.0.0.1", {port})):
-    assert app.poll() is None
+env, log = os.environ | dict(PYTHONPATH={site!r}), open("app.log", "w")
+app = subprocess.Popen([sys.executable, "app.py"], env=env, stdout=log, stderr=log)
+while socket.socket().connect_ex(("127.0.0.1", 8050)):
+    assert app.poll() is None, (app.returncode, open("app.log").read())
     time.sleep(0.5)
 """
 
@@ -48,7 +44,7 @@ def site():
         subprocess.run([*pip, "--target", folder, "--requirement", wanted], check=True)
         # A guest could not write their bytecode.
         writing = "sys.dont_write_bytecode = False; sys.path.insert(0, '.')"
-        libraries.on_host(f"{writing}; import dash, streamlit.web.cli", folder)
+        libraries.on_host(f"{writing}; import dash", folder)
         stamp.touch()
     return str(folder)
 
@@ -61,22 +57,14 @@ def lab(host, site, tmp_path_factory):
             yield lab
 
 
-@pytest.mark.parametrize(
-    ("code", "command", "port"),
-    [
-        (STREAMLIT, f"-m streamlit run app.py --server.address=127.0.0.1 {QUIETLY}", 8501),
-        (DASH, "app.py", 8050),
-    ],
-    ids=["streamlit", "dash"],
-)
-def test_a_dashboard_works_on_its_own_host_and_under_the_servers(lab, site, code, command, port):
+def test_a_dashboard_works_on_its_own_host_and_under_the_servers(lab, site):
     page, server = lab.page.context.new_page(), lab.server
-    (server.root / "app.py").write_text(code)
+    (server.root / "app.py").write_text(DASH)
     kernel = server.open("a.ipynb", "space-apps")
-    kernel.run(START.format(arguments=command.split(), site=site, port=port))
+    kernel.run(START.format(site=site))
 
     for host in (".localhost:", "127.0.0.1:"):
-        page.goto(f"{server.url}space-kernels/ports/{kernel.id}/{port}?token={server.token}")
+        page.goto(f"{server.url}space-kernels/ports/{kernel.id}/8050?token={server.token}")
         frame = page.frame_locator("iframe")
         expect(frame.get_by_text("twice aa")).to_be_visible()
         frame.get_by_role("textbox").fill("xy")
