@@ -16,6 +16,7 @@ LAST_CHUNK = b"0\r\n\r\n"
 
 _LONGEST_HEAD = 64 * 1024
 _MOST_HEADERS = 256
+_JOINED = 16  # or a flood of tiny chunks would keep the event loop to itself
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authorization proxy-connection te trailer upgrade "
     b"transfer-encoding content-length http2-settings".split()
@@ -68,9 +69,16 @@ class Message:
 
     async def body(self, length: int | None) -> AsyncIterator[bytes]:
         """Trailers are dropped. A body of known length skips the parser, and its copying."""
-        if length is None:
-            while isinstance(event := await _next(self._stream, self._parser, CHUNK), h11.Data):
-                yield bytes(event.data)
+        has_more = length is None
+        while has_more:
+            pieces, event = [], await _next(self._stream, self._parser, CHUNK)
+            # Chunks that arrived together go on together, which saves a write and a turn for each.
+            while isinstance(event, h11.Data):
+                pieces.append(event.data)
+                event = self._parser.next_event() if len(pieces) < _JOINED else h11.NEED_DATA
+            has_more = event is h11.NEED_DATA
+            if pieces:
+                yield b"".join(pieces)
         self.end()
         while length:
             if not (data := await self._stream.read(length)):

@@ -9,7 +9,7 @@ import tempfile
 
 from space_kernels.base.revision import revision
 from space_kernels.vmm.host import cpu
-from tests.bench import files, latency, neighbours, proxy, snapshots, throughput
+from tests.bench import credentials, files, latency, neighbours, proxy, snapshots, throughput
 from tests.bench.measure import FEW_ROUNDS, TARGETS, Plan, as_line
 from tests.support.cache import RESULTS
 from tests.support.host import VCPUS, running_host
@@ -27,6 +27,7 @@ SUITES = {
     ("neighbours",): neighbours.rows,
     ("files",): files.rows,
     ("proxy",): proxy.rows,
+    ("credentials",): credentials.rows,
     ("idle",): latency.idle_starts,  # last, since its large pool stays
 }
 ROWS = [row for rows in SUITES for row in rows]

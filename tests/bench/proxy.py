@@ -4,10 +4,12 @@ The origin, the client and the gateway are three processes. The client joins the
 pair, so no VM is part of the figures.
 """
 
+import base64
 import contextlib
 import http.client
 import json
-import resource
+import random
+import re
 import socket
 import ssl
 import statistics
@@ -32,12 +34,13 @@ ROOT = Path(__file__).parents[2]
 BLOCK = 2**20
 
 
-def measure(size=10**9, rounds=3):
-    """Medians of alternating rounds. `peak_growth_mib` is what the streams add to peak memory."""
+@contextlib.contextmanager
+def between_origins(secrets=()):
+    """Gives the place and the trusted authority of a direct client, and of a proxied one."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         world = stack.enter_context(World(folder))
-        guest = _start_gateway(stack, world, folder)
+        guest = _start_gateway(stack, world, folder, secrets)
         for scheme in PORTS:
             command = [*COMMAND, "serve", scheme, world.allowed.address, folder / "world"]
             origin = world.internet.call(
@@ -46,9 +49,14 @@ def measure(size=10**9, rounds=3):
             stack.enter_context(origin)
             stack.callback(origin.kill)
             origin.stdout.readline()
+        yield (world.host, world.ca_file), (guest, folder / "guest.pem")
+
+
+def measure(size=10**9, rounds=3):
+    """Medians of alternating rounds. `peak_growth_mib` is what the streams add to peak memory."""
+    with between_origins() as ends:
 
         def compare(scheme, size):
-            ends = (world.host, world.ca_file), (guest, folder / "guest.pem")
             runs = [
                 float(place.run(*COMMAND, "fetch", scheme, str(size), trust, cwd=ROOT).stdout)
                 for _ in range(rounds)
@@ -59,13 +67,13 @@ def measure(size=10**9, rounds=3):
         direct, proxied = compare("https", 0)
         figures = {"direct_ms": direct * 1e3, "proxied_ms": proxied * 1e3}
         figures["added_ms"] = (proxied - direct) * 1e3
-        before = _peak_mib()
+        before = restart_peak()
         for scheme in PORTS:
             direct, proxied = compare(scheme, size)
             figures[f"{scheme}_direct_mb_s"] = size / direct / 1e6
             figures[f"{scheme}_proxied_mb_s"] = size / proxied / 1e6
             figures[f"{scheme}_ratio"] = direct / proxied
-        return figures | {"peak_mib": _peak_mib(), "peak_growth_mib": _peak_mib() - before}
+        return figures | {"peak_mib": peak_mib(), "peak_growth_mib": peak_mib() - before}
 
 
 def rows(host, plan):
@@ -76,11 +84,17 @@ def rows(host, plan):
         yield {"work": "The egress proxy", **figures}
 
 
-def _peak_mib():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+def peak_mib():
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
-def _start_gateway(stack, world, folder):
+def restart_peak():
+    """Or an earlier row's peak would hide this one's."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak_mib()
+
+
+def _start_gateway(stack, world, folder, secrets):
     loop = stack.enter_context(contextlib.closing(Loop(world.host)))
     namespaces = Namespaces()
     stack.callback(lambda: loop.wait(namespaces.close()))
@@ -95,7 +109,7 @@ def _start_gateway(stack, world, folder):
         policy=Policy([read_rule(f"{HOST}:{port}", "allow") for port in PORTS.values()]),
         settings=read_network(network, "network", folder),
         authority=authority,
-        secrets=Credentials(),
+        secrets=Credentials(lambda: secrets),
         on_blocked=print,
     )
     stack.callback(lambda: loop.wait(gateway.close()))
@@ -103,7 +117,9 @@ def _start_gateway(stack, world, folder):
 
 
 def serve(scheme, address, authority):
-    context, block = Authority(Path(authority)).context(HOST), memoryview(bytes(BLOCK))
+    # Text, in which a search for a secret meets many false starts.
+    block = memoryview(base64.b64encode(random.Random(0).randbytes(BLOCK))[:BLOCK])
+    context = Authority(Path(authority)).context(HOST)
     listener = socket.create_server((address, PORTS[scheme]))
     print("ready", flush=True)
     while True:
@@ -111,13 +127,33 @@ def serve(scheme, address, authority):
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if scheme == "https":
             client = context.wrap_socket(client, server_side=True)
-        with client, contextlib.suppress(OSError):
-            while request := client.recv(65536):
-                size = int(request.split()[1][1:])
+        with client, client.makefile("rb") as reader, contextlib.suppress(OSError):
+            while request := reader.readline().split():
+                headers = dict(line.split(b": ", 1) for line in iter(reader.readline, b"\r\n"))
+                if request[0] == b"PUT":
+                    _take(client, reader, headers)
+                    continue
+                size = int(request[1][1:])
                 head = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % (size or 2)
                 client.sendall(head if size else head + b"ok")
                 for start in range(0, size, BLOCK):
                     client.sendall(block[: size - start])
+
+
+def _take(client, reader, headers):
+    """Drops an upload, as a real S3 would be slower than the proxy. The ETag says what came."""
+    if b"Expect" in headers:
+        client.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
+    buffer, total, chunked = memoryview(bytearray(BLOCK)), 0, b"Transfer-Encoding" in headers
+    while True:
+        left = size = int(reader.readline(), 16) if chunked else int(headers[b"Content-Length"])
+        while left:
+            left -= reader.readinto(buffer[:left])
+        total += size
+        if not (chunked and reader.readline() and size):
+            break
+    key_id = re.search(rb"Credential=([^/]+)", headers[b"Authorization"])[1]
+    client.sendall(b"HTTP/1.1 200 OK\r\nETag: %b %d\r\nContent-Length: 0\r\n\r\n" % (key_id, total))
 
 
 def fetch(scheme, size, trust):
