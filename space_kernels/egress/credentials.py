@@ -191,6 +191,17 @@ class Use:
 
     def _left(self, place: Place, data: bytes) -> Iterator[str]:
         for source in self._sources:
+            key_id = source.secret.key_id_name
+            if (
+                place is self._in_body
+                and source.secret.sign
+                and placeholder(key_id).encode() in data
+            ):
+                yield (
+                    f"had the placeholder of {key_id} in its body. A presigned link or form from a "
+                    "kernel is signed with placeholders, and its receiver cannot use it. "
+                    "Make it on the host, as with: aws s3 presign s3://BUCKET/KEY"
+                )
             if place.count(data, source.placeholder):
                 name, why = source.secret.name, self._why_not(source.secret, place)
                 yield f"had the placeholder of {name} in {place.words}, not its value. {why}"

@@ -2,6 +2,7 @@
 
 import base64
 import datetime
+import functools
 import gzip
 import hashlib
 import hmac
@@ -247,6 +248,19 @@ def test_a_presigned_url_of_the_old_kind_gets_a_notice_with_the_way_out(s3, kern
 
     assert not kernel.guest.call(requests.get, url, verify=kernel.bundle).ok
     assert 'signature_version="s3v4"' in notices(kernel)
+
+
+def test_a_presigned_link_or_form_that_is_handed_on_gets_a_notice(s3, start_with):
+    kernel = start_with(**{SECRET: s3.session()})
+    client = Client(kernel, signature_version="s3v4")
+    link = client.generate_presigned_url("get_object", {"Bucket": BUCKET, "Key": "first"})
+    form = client.generate_presigned_post(BUCKET, "posted")
+
+    post = functools.partial(kernel.guest.call, requests.post, verify=kernel.bundle)
+    assert post("https://twin.test/", json={"document": link}).ok
+    assert not post(form["url"], form["fields"], files={"file": b"data"}).ok
+
+    assert ["presigned link or form" in text for text, _ in kernel.notices] == [True, True]
 
 
 def test_no_echo_shows_the_token_or_a_signature_that_could_be_used_again(start_with, world, caplog):

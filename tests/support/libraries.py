@@ -40,6 +40,10 @@ def install():
                 shutil.rmtree(tests, ignore_errors=True)
             unpacked.compile_bytecode(FOLDER, SITE.name)
             stamp.touch()
+        # For each client, botocore looks into the folder of every service, through the mount.
+        for service in (SITE / "botocore/data").glob("*/"):
+            if service.name not in ("s3", "sts"):
+                shutil.rmtree(service)
     return FOLDER
 
 

@@ -33,6 +33,8 @@ class Listener(Protocol):
 
     def folder_wanted(self) -> None: ...
 
+    def signs_for(self, key_id: str) -> bool: ...
+
 
 class Clients:
     def __init__(self, record: Record, sockets: Path, listener: Listener, *, asleep: bool) -> None:
@@ -117,7 +119,8 @@ class Clients:
         if BRIDGED in self._record.labels and (text := notices.about_bridged(message)):
             return text
         spec = self._record.spec
-        text = notices.about(message, spec.profile) or notices.about_presigned(message)
+        text = notices.about(message, spec.profile)
+        text = text or notices.about_presigned(message, self._listener.signs_for)
         return text if text or spec.network else notices.about_no_network(message)
 
     def client_said(self, stream: Stream, message: Message) -> bool:

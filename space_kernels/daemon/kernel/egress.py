@@ -15,6 +15,7 @@ from space_kernels.egress.decisions import Decision, OnBlocked
 from space_kernels.egress.gateway import Gateway
 from space_kernels.egress.inbound import Join
 from space_kernels.egress.rules import PACKAGE_INDEX, Rule
+from space_kernels.egress.secrets import PLACEHOLDER_START
 from space_kernels.errors import SpaceKernelsError
 
 _LOGGED = 2000
@@ -44,6 +45,14 @@ class Egress:
         if not self._record.spec.network:
             return {}
         return await self._networks.variables(self._storage.config(), self._record.spec.profile)
+
+    def signs_for(self, key_id: str) -> bool:
+        if key_id.startswith(PLACEHOLDER_START):
+            return True
+        profile = self._record.spec.profile
+        names = [name for name, value in profile.env.items() if value == key_id]
+        secrets = self._storage.config().secrets.get(profile.name, ()) if names else ()
+        return any(each.sign and each.key_id_name in names for each in secrets)
 
     async def prepare(self, sandbox: Sandbox, names: bytes = b"") -> Gateway | None:
         """A gateway for a new VM, to pass to `switch_to` or to close."""

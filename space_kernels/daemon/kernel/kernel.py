@@ -648,6 +648,9 @@ class Kernel:
     def folder_wanted(self) -> None:
         self._owner.announce(self, "folder_wanted")
 
+    def signs_for(self, key_id: str) -> bool:
+        return self.machine.egress.signs_for(key_id)
+
     def _runs_a_cell(self) -> bool:
         return self.state is State.RUNNING and self.busy
 

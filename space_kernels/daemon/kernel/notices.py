@@ -3,13 +3,12 @@
 import re
 import shlex
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from space_kernels.base.units import format_size
 from space_kernels.config.settings import Profile
 from space_kernels.egress.decisions import Remedy
 from space_kernels.egress.rules import PACKAGE_INDEX
-from space_kernels.egress.secrets import PLACEHOLDER_START
 from space_kernels.link.jupyter import Message
 from space_kernels.protocol.calls import ROLLBACK
 
@@ -17,7 +16,7 @@ REWOUND, NOT_SAVED, PROFILE, FILES = "rewound", "not_saved", "profile", "files"
 _WHERE_IT_IS = (REWOUND, ROLLBACK)
 _SEARCHED = 4096  # an error ends a cell's output, so only the end of a message is read
 _NO_RESOLVER = b"Temporary failure in name resolution"
-_PRESIGNED = re.compile(f"(?:X-Amz-Credential|AWSAccessKeyId)={PLACEHOLDER_START}".encode())
+_PRESIGNED = re.compile(rb"(?:X-Amz-Credential|AWSAccessKeyId)=([\w-]+)")
 
 
 def _raise_it(profile: Profile, setting: str) -> str:
@@ -103,9 +102,11 @@ def about(message: Message, profile: Profile) -> str | None:
     return None
 
 
-def about_presigned(message: Message) -> str | None:
+def about_presigned(message: Message, signs_for: Callable[[str], bool]) -> str | None:
+    """`signs_for` says whether the host holds the real key of a key id."""
     is_shown = message.type in ("stream", "execute_result", "display_data")
-    if is_shown and _PRESIGNED.search(message.frames[3][-_SEARCHED:]):
+    link = _PRESIGNED.search(message.frames[3][-_SEARCHED:]) if is_shown else None
+    if link and signs_for(link[1].decode()):
         return (
             "This presigned URL was signed with a placeholder, so it does not work outside this "
             "kernel. To share a link, run on the host: aws s3 presign s3://BUCKET/KEY"

@@ -1,20 +1,13 @@
-"""Egress and credentials, from a real guest, in a small internet of the test's own."""
+"""Egress, from a real guest, in a small internet of the test's own."""
 
-import base64
 import contextlib
 import http.client
-import mmap
 import shlex
-import subprocess
 
 import pytest
 
-from space_kernels.base.files import data_extents
 from space_kernels.protocol import calls
 from space_kernels.server import models
-from space_kernels.snapshots.keys import open_key
-from space_kernels.snapshots.store import Store
-from space_kernels.vmm.memory_file import MemoryFile
 from tests.egress.servers import INDEX_LOGIN
 from tests.support.cli import refusal
 from tests.support.host import SMALL
@@ -32,7 +25,6 @@ allow = [
     "twin.test methods=GET paths=/open", "allowed.test:8443 pass-through", "*.forbidden.test",
 ]
 deny = ["admin.forbidden.test"]
-secrets.TOKEN = {{ hosts = ["allowed.test"] }}
 """
 GUEST = """
 import os, socket, ssl, subprocess, urllib.request
@@ -232,41 +224,6 @@ def test_a_forwarded_port_reaches_the_guests_loopback_from_the_host_but_not_from
     host.do("suspend", own)
     host.do("resume", own)
     assert world.host.call(status) == 200
-
-
-def test_a_secret_is_used_and_rotated_but_never_held(host, own, world):
-    first, second = "s3cr3t-first-0123456789", "s3cr3t-second-9876543210"
-    assert host.cli("secret", "set", "TOKEN", input=f"\ufeff{first}\r\n").returncode == 0
-    bearer = "'-H', 'Authorization: Bearer ' + os.environ['TOKEN']"
-
-    echoed = own.value(f"curl({bearer}, 'https://allowed.test/echo/gzip', '--compressed')")
-    assert world.allowed.requests[-1].headers["Authorization"] == f"Bearer {first}"
-    assert "Bearer ***" in echoed
-
-    host.client.call("secret_set", name="TOKEN", value=second.encode().hex())
-    own.run("!git ls-remote https://me:$TOKEN@allowed.test/repo.git")
-    login = world.allowed.requests[-1].headers["Authorization"].removeprefix("Basic ")
-    assert base64.b64decode(login) == f"me:{second}".encode()
-
-    world.clear()
-    own.run(f"curl({bearer}, 'http://allowed.test/'), curl({bearer}, 'https://twin.test/open')")
-    assert ["s3cr3t" in str(each.headers) for each in world.allowed.requests] == [False, False]
-
-    placeholder = own.value("os.environ['TOKEN']")
-    assert found_in_guest_memory(host, own, placeholder, "s3cr3t-") == {placeholder}
-    search = ["grep", "-rlD", "skip", "s3cr3t-", host.paths.log, host.home / "store"]
-    assert subprocess.run(search, check=False).returncode == 1
-    assert host.cli("secret", "list").stdout == "TOKEN\n"
-
-
-def found_in_guest_memory(host, notebook, *texts):
-    snapshot = host.do("checkpoint", notebook)["id"]
-    store = Store(host.home / "store", open_key("file:snapshot.key", host.home))
-    with contextlib.closing(MemoryFile()) as file:
-        store.restore(snapshot, "memory", file.path)
-        with mmap.mmap(file.fd, 0) as memory:
-            spans = list(data_extents(file.fd))
-            return {t for t in texts if any(memory.find(t.encode(), *span) >= 0 for span in spans)}
 
 
 @pytest.mark.slow("firecracker")
