@@ -26,6 +26,8 @@ from space_kernels.errors import SpaceKernelsError
 HEAD_SECONDS = 30
 _HALF_CLOSED_SECONDS, _LINGER_SECONDS = 30, 2
 _PAGE_STEP = 16 * 1024
+# Some S3 servers label an object with the framing in which it was uploaded.
+_PLAIN = (b"identity", b"aws-chunked")
 # Some servers let these stand in for the host, or for the method or path.
 _HOST_OVERRIDES = (b"x-forwarded-host", b"x-host", b"forwarded")
 _REQUEST_OVERRIDES = (
@@ -261,7 +263,7 @@ class _Transaction:
                 # A package is no echo, and a chance match with a password would break its hash.
                 mask = None
         empty = request.method == "HEAD" or response.status in (204, 304)
-        codings = [each for each in response.tokens(b"content-encoding") if each != b"identity"]
+        codings = [each for each in response.tokens(b"content-encoding") if each not in _PLAIN]
         decoder, length = None, response.length
         if codings and (mask or learn) and not empty:
             decoder, length = messages.Decoder(codings), None

@@ -73,7 +73,7 @@ class Client:
             endpoint_url=endpoint,
             verify=str(kernel.bundle),
             config=Config(retries={"total_max_attempts": 1}, **config),
-            **{name.lower(): value for name, value in keys.items()},
+            **{name.lower(): value for name, value in keys.items() if "AWS" in name},
         )
         kernel.callback(self._client.close)
 
@@ -158,6 +158,14 @@ def test_a_wrong_checksum_or_payload_hash_still_reaches_the_server(s3, kernel):
 def test_a_stored_object_keeps_its_bytes_and_its_compression(s3, kernel):
     assert Client(kernel).round_trip("log", f"used by {KEY_ID}".encode())
     assert Client(kernel).round_trip("page", gzip.compress(DATA), ContentEncoding="gzip")
+
+
+def test_an_object_is_read_from_a_host_that_another_secret_goes_to(s3, start_with):
+    client = Client(start_with(**{ID: KEY_ID, SECRET: KEY, "OTHER": "s3cr3t"}))
+
+    client.put_object(Bucket=BUCKET, Key="searched", Body=DATA)
+
+    assert client.get_object(Bucket=BUCKET, Key="searched")["Body"].read() == DATA
 
 
 def test_a_client_that_is_not_built_on_botocore_works(s3, kernel):

@@ -226,6 +226,7 @@ def test_boto3_s3fs_and_pandas_work_with_keys_that_are_never_held(host, guest, s
     store(host, SIGNER, second)
 
     used = guest.run("""if True:
+        del client, data  # the guest is small
         import pandas as pd, s3fs
         table, path = pd.DataFrame({"n": range(100)}), f"s3://{BUCKET}/year=2024/table.parquet"
         files = s3fs.S3FileSystem()
