@@ -146,6 +146,7 @@ def test_any_jupyter_message_costs_only_itself(from_client, from_guest, asleep):
         record, nothing = formats.decode(RECORD, formats.Record), lambda: None
         kernel = SimpleNamespace(notices_shown=nothing, worked=nothing, wanted=nothing)
         kernel.shut_down_asleep = nothing
+        kernel.signs_for = lambda key_id: True
         clients = Clients(record, vm.folder, kernel, asleep=asleep)
         clients.tell_next_cell("kind", "notice")
         relay, folder = clients.relay, clients.relay.sockets.folder

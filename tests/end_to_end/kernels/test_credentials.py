@@ -187,6 +187,21 @@ def test_the_notebook_says_why_a_body_past_the_limit_was_refused(guest, world):
     assert world.allowed.connections == []
 
 
+@pytest.mark.lanes("process")
+def test_a_presigned_url_gets_a_notice_only_if_the_host_holds_its_key(host, start):
+    profile = f"""
+        [profiles.named]
+        pool = 0
+        env.AWS_ACCESS_KEY_ID = "OURS"
+        secrets.{SIGNER} = {{ hosts = ["allowed.test"], sign = "aws" }}
+    """
+    with host.also(profile):
+        notebook = start("named")
+        told = [notebook.run(f"'?X-Amz-Credential={id}%2F'").stderr for id in ("OTHERS", "OURS")]
+
+    assert ["presigned URL" in text for text in told] == [False, True]
+
+
 @pytest.fixture
 def s3(host, guest, tmp_path):
     """The guest imports its clients while the server warms up."""
