@@ -142,7 +142,10 @@ def test_secrets_fill_each_place_sign_and_rotate_but_are_never_held(host, guest,
     assert world.allowed.requests[-1].headers["Authorization"] == f"Bearer {first}"
 
     store(host, "TOKEN", second)
-    guest.run("!git ls-remote https://me:$TOKEN@allowed.test/repo.git")
+    # Under emulation, git takes longer to load every authority than a handshake may last.
+    ours = "/usr/local/share/ca-certificates"
+    trust = f"GIT_SSL_CAPATH={ours} GIT_SSL_CAINFO={ours}/space-kernels.crt"
+    guest.run(f"!{trust} git ls-remote https://me:$TOKEN@allowed.test/repo.git")
     login = world.allowed.requests[-1].headers["Authorization"].removeprefix("Basic ")
     assert base64.b64decode(login) == f"me:{second}".encode()
 
