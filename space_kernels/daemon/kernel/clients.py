@@ -98,6 +98,7 @@ class Clients:
     def _follow_cell(self, message: Message) -> None:
         if message.type == "execute_input" and self.relay.owes(message.parent_id):
             self._cell = message.parent
+            self.file_notices.begin_cell()
             self._tell_files_soon()
         elif not self._cell or message.parent_id != self._cell.get("msg_id"):
             return

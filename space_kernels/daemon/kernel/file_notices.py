@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 import shlex
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
 from space_kernels.base.text import printable
@@ -149,10 +150,14 @@ class FileNotices:
     def __init__(self) -> None:
         self._pending: dict[Notice, None] = {}
         self._told: set[tuple[str, str]] = set()
+        self._under_this_cell: deque[Notice] = deque(maxlen=_MOST_PENDING)
         self.wanted: dict[str, bool] = {}  # folders that notices named, and whether to write
 
     def __bool__(self) -> bool:
         return bool(self._pending)
+
+    def begin_cell(self) -> None:
+        self._under_this_cell.clear()
 
     def add(self, notice: Notice, *, in_cell: bool) -> None:
         if notice.reason in ("kept", "no_longer_kept"):
@@ -177,13 +182,14 @@ class FileNotices:
             is_due = _subject(notice) not in self._told or (
                 has_failed and not notice.reason.startswith("kept")
             )
-            if is_due and not _is_superseded(notice, due):
+            if is_due and not _is_superseded(notice, [*due, *self._under_this_cell]):
                 news.setdefault(_subject(notice), notice)
         # What went wrong comes before what was only looked for.
         chosen = sorted(news.values(), key=lambda each: each.reason in _LOOKS)[:MOST_LINES]
         if len(self._told) > _MOST_REMEMBERED:
             self._told.clear()
         self._told.update(map(_subject, chosen))
+        self._under_this_cell.extend(chosen)
         for notice in chosen:
             if "{step}" in _TEXTS[notice.reason]:
                 write = self.wanted.pop(notice.folder, False) or notice.reason in _WRITES

@@ -74,3 +74,12 @@ def test_a_miss_that_the_host_never_saw_names_a_folder_that_could_be_shared(path
     notice = not_found(str(FileNotFoundError(2, "No such file or directory", path)), SHARES)
 
     assert (notice and notice.folder) == folder
+
+
+def test_a_miss_that_was_shown_while_its_cell_ran_is_not_guessed_at_again():
+    collector, guess = FileNotices(), Notice("not_found", "/p/data/x.csv", "/p/data")
+    assert told(MISS, collector=collector, has_ended=False) == [MISS]
+    assert told(guess, collector=collector, has_failed=True) == []
+
+    collector.begin_cell()
+    assert told(guess, collector=collector, has_failed=True) == [guess]
