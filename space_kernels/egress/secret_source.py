@@ -3,18 +3,17 @@
 import asyncio
 import math
 import os
-import subprocess
 import time
 from collections import deque
 from collections.abc import Callable
 
+from space_kernels.base import secret_input
 from space_kernels.base.aws_keys import AwsKeys, parse_aws_keys
 from space_kernels.base.text import as_utf8
 from space_kernels.egress.secret_store import LONGEST, SecretStore, checked
 from space_kernels.egress.secrets import Secret, placeholder
 from space_kernels.errors import SpaceKernelsError
 
-_COMMAND_SECONDS = 30
 _VALUES_REMEMBERED = 8
 # A shorter one is a word, such as "admin", which a listing may well hold.
 _SHORTEST_HIDDEN_KEY_ID = 16
@@ -82,29 +81,11 @@ class Source:
                     "Set it where the daemon starts, and restart the daemon.",
                 )
             return os.fsencode(os.environ[secret.env])
-        try:
-            if secret.file:
-                with secret.file.open("rb") as file:
-                    return file.read(4 * LONGEST)  # enough to find it too long, in UTF-16 too
-            if secret.command:
-                return subprocess.run(
-                    secret.command,
-                    cwd=secret.folder,
-                    stdin=subprocess.DEVNULL,
-                    capture_output=True,
-                    timeout=_COMMAND_SECONDS,
-                    check=True,
-                ).stdout
-        except OSError as error:
-            raise SpaceKernelsError(
-                f"{cause} {error.strerror}.", "Correct its file or command in the profile."
-            ) from None
-        except subprocess.SubprocessError:
-            # Its arguments and output may hold the secret, so neither is shown.
-            raise SpaceKernelsError(
-                f"{cause} its command failed or took over {_COMMAND_SECONDS} seconds.",
-                "Run it by hand as the daemon's user. It must not ask for input.",
-            ) from None
+        fix = "Correct its file or command in the profile."
+        if secret.file:  # enough to find it too long, in UTF-16 too
+            return secret_input.from_file(secret.file, 4 * LONGEST, self._origin, fix)
+        if secret.command:
+            return secret_input.from_command(secret.command, secret.folder, self._origin, fix)
         if self._store is None:
             raise SpaceKernelsError(f"{cause} there is no store.", "Give it env, file or command.")
         return self._store().get(secret.name)

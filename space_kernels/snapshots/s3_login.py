@@ -2,18 +2,18 @@
 
 import logging
 import os
-import subprocess
 import threading
 import time
 from concurrent.futures import Future
 from pathlib import Path
 
+from space_kernels.base import secret_input
 from space_kernels.base.aws_keys import AwsKeys, parse_aws_keys
 from space_kernels.base.threads import in_own_thread
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.snapshots.settings import S3, Command
 
-_COMMAND_SECONDS, _RETRY_SECONDS = 30, 5
+_RETRY_SECONDS = 5
 _SPARE_SECONDS = 60  # keys with less left could expire during a request's retries
 _LONGEST = 64 * 1024
 log = logging.getLogger(__name__)
@@ -65,30 +65,10 @@ class Login:
         return keys
 
     def _read(self, source: Path | Command) -> bytes:
-        try:
-            if isinstance(source, Path):
-                with source.open("rb") as file:
-                    return file.read(_LONGEST)
-            return subprocess.run(
-                source.argv,
-                cwd=source.folder,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=_COMMAND_SECONDS,
-                check=True,
-            ).stdout
-        except OSError as error:
-            raise SpaceKernelsError(
-                f"{self._origin} cannot be read: {error.strerror}.",
-                "Correct `credentials` under [snapshots].",
-            ) from None
-        except subprocess.SubprocessError:
-            # Its arguments and output may hold the keys, so neither is shown.
-            raise SpaceKernelsError(
-                f"{self._origin} cannot be read: its command failed or took over "
-                f"{_COMMAND_SECONDS} seconds.",
-                "Run it by hand as the daemon's user. It must not ask for input.",
-            ) from None
+        fix = "Correct `credentials` under [snapshots]."
+        if isinstance(source, Path):
+            return secret_input.from_file(source, _LONGEST, self._origin, fix)
+        return secret_input.from_command(source.argv, source.folder, self._origin, fix)
 
     def _from_variables(self) -> AwsKeys:
         """With no keys the library would go looking for some, at the cloud's metadata address."""
