@@ -92,10 +92,7 @@ class Kernel:
         self._signals: list[int] = []  # for when it has woken
         self._waking = Job(f"Waking kernel {self.id}", self._wake)
         self._timers = Timers(
-            record.spec.profile,
-            self.save_unasked,
-            self._runs_a_cell,
-            lambda: self.machine.cpu_reading(),
+            record.spec.profile, self.save_unasked, self._runs_a_cell, self._cpu_at_work
         )
         self.ownership = ownership = owner.ownership_of(self)
         self.machine = Machine(
@@ -653,6 +650,11 @@ class Kernel:
 
     def _runs_a_cell(self) -> bool:
         return self.state is State.RUNNING and self.busy
+
+    def _cpu_at_work(self) -> activity.Reading:
+        """`input()` polls, which on a slow host takes as much of a CPU as a job does."""
+        reading = self.machine.cpu_reading()
+        return reading._replace(cpu_seconds=0.0, pid=0) if self.clients.awaits_input else reading
 
     async def save_unasked(self, event: Event) -> bool:
         try:
