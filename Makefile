@@ -10,6 +10,9 @@ PYTEST = $(AS_ROOT) $(BIN)/pytest -q --durations 10 --slow $(SLOW)
 ON_FIRECRACKER = $(WITH_KVM) -m pytest -q --durations 10 --slow $(SLOW) --lane firecracker
 TOOLS := $(addprefix $(BIN)/,vault weed helm kube-apiserver etcd configurable-http-proxy micromamba)
 SLOW := skip
+# `make quick` has four minutes on two cores.
+ONE_HALF := $(addprefix tests/,bridge cli daemon server)
+NOT_QUICK := tests/end_to_end tests/daemon/test_every_await.py
 
 .PHONY: run lab quick test test-all bench lint check-bundle bytecode packages test-packages test-images
 
@@ -22,7 +25,8 @@ lab: .venv/lab
 	$(BIN)/jupyter lab examples/tour.ipynb
 
 quick: lint bytecode $(TOOLS)
-	$(PYTEST)
+	scripts/in-parallel '$(PYTEST) $(ONE_HALF) $(NOT_QUICK:%=--ignore %)' \
+		'$(PYTEST) tests $(ONE_HALF:%=--ignore %) $(NOT_QUICK:%=--ignore %)'
 
 test:
 	$(MAKE) --jobs --output-sync test-images test-packages bytecode $(TOOLS) lint check-bundle
