@@ -72,6 +72,7 @@ def notebook(start):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.failed and isinstance(host := item.funcargs.get("host"), Host):
+    host = item.funcargs.get("host")
+    if report.failed and isinstance(host, Host) and host.paths.log.exists():  # until its teardown
         report.sections.append(("the daemon's log", file_tail(host.paths.log)))
     return report

@@ -25,6 +25,7 @@ from space_kernels.daemon.storage.kernel_table import KernelTable
 from space_kernels.daemon.templates.templates import VmTemplates
 from space_kernels.daemon.vm.kernel_setup import KernelSetup
 from space_kernels.daemon.vm.sandbox import Sandbox
+from space_kernels.errors import SpaceKernelsError
 from space_kernels.images.library import GuestKernel
 from space_kernels.link.streams import Stream
 from space_kernels.snapshots.catalog import Catalog
@@ -200,4 +201,7 @@ if __name__ == "__main__":
         choice.open_vmm = lambda name, program: PlainVmm()
     paths = Paths.from_environment()
     templates = PlainTemplates if sys.argv[1] == "process" else VmTemplates
-    run_daemon(paths, templates, ready=lambda: print("ready", flush=True))
+    try:
+        run_daemon(paths, templates, ready=lambda: print("ready", flush=True))
+    except SpaceKernelsError as error:  # as the real commands do
+        sys.exit(str(error))

@@ -65,6 +65,7 @@ def test_a_typo_in_the_config_or_a_full_store_costs_nothing_when_the_host_shuts_
     host.client.call("fill_disk", full=True)
     assert shut_down() != 0
     assert f"Kernel {notebook.id} could not be suspended" in host.paths.log.read_text()
+    assert "Traceback" not in host.paths.log.read_text()
     assert host.describe(notebook.id)["pid"] == vm
 
     host.paths.config_file.write_text('memroy = "2g"\n' + good)
