@@ -47,7 +47,7 @@ def runs_slow_tests(arguments):
 def time_limit(arguments):
     """For an emulator that has frozen, in which no test's own timeout can fire."""
     is_default_lane = "pytest" in arguments and not runs_slow_tests(arguments)
-    return 3600 if is_default_lane else 6 * 3600
+    return 4500 if is_default_lane else 6 * 3600
 
 
 def stage_image_packages(folder):

@@ -172,6 +172,7 @@ def test_secrets_fill_each_place_sign_and_rotate_but_are_never_held(host, guest,
     assert_nowhere(host, guest, MARK, login, signature)
 
 
+@pytest.mark.slow("firecracker")
 def test_the_notebook_says_why_a_placeholder_was_not_replaced(guest, world):
     told = guest.run(
         "fetch('https://allowed.test/?key=' + TOKEN); fetch('http://allowed.test/?key=' + KEY)"
@@ -182,6 +183,7 @@ def test_the_notebook_says_why_a_placeholder_was_not_replaced(guest, world):
     assert ["space-secret-" in each.path for each in world.allowed.requests] == [True, True]
 
 
+@pytest.mark.slow("firecracker")
 def test_the_notebook_says_why_a_body_past_the_limit_was_refused(guest, world):
     told = guest.run("print(fetch('https://allowed.test/', 'a', {'Content-Length': 10**9}))")
 

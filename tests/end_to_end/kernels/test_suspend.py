@@ -222,6 +222,7 @@ def test_a_long_cell_is_saved_as_it_runs_and_not_suspended_and_an_idle_kernel_is
     assert notebook.run("print(os.getpid() > 0)").stderr == ""
 
 
+@pytest.mark.slow("firecracker")
 def test_a_background_job_finishes_before_its_kernel_suspends(host, start, tmp_path):
     with host.also(f'[profiles.lazy]\n{SMALL}pool = 0\nidle_suspend = "2s"'):
         notebook = start("lazy")
@@ -234,6 +235,7 @@ def test_a_background_job_finishes_before_its_kernel_suspends(host, start, tmp_p
     assert notebook.value("job.wait()") == 0
 
 
+@pytest.mark.slow("firecracker")
 def test_a_kernel_whose_vm_dies_comes_back_from_its_last_snapshot_and_says_so(host, notebook):
     notebook.run("x = 'saved'")
     taken = host.do("checkpoint", notebook)["created"]

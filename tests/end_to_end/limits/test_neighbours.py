@@ -73,6 +73,7 @@ def test_a_client_that_stops_reading_holds_up_nobody_for_long(start, neighbour):
         assert len(kernel.finish(flood).stdout) == 10**8
 
 
+@pytest.mark.slow("firecracker")
 def test_endless_output_harms_only_its_kernel(start, neighbour):
     kernel = start("small")
 
@@ -100,6 +101,7 @@ def test_a_console_flood_reaches_neither_the_log_nor_a_neighbour(host, start, ne
 
 
 @pytest.mark.vm
+@pytest.mark.slow("firecracker")
 def test_a_fork_bomb_harms_only_its_kernel_and_a_restart_ends_it(start, neighbour):
     kernel = start("small")
     kernel.submit(FORK_BOMB)
