@@ -33,7 +33,9 @@ unittest.defaultTestLoader.loadTestsFromNames(sys.argv[1:]).run(Result())
 DIFFERENT = {
     "test_fcntl": [],
     "test_tempfile": [],
-    "test_shutil": [],
+    "test_shutil": [
+        f"TestCopy.test_{each}" for each in ("copy2_xattr", "copyxattr", "copyxattr_symlinks")
+    ],
     "test_os": [
         *(f"ExtendedAttributeTests.test_{each}" for each in ("fds", "lpath", "simple")),
         "MakedirTests.test_exist_ok_s_isgid_directory",
