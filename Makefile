@@ -10,7 +10,7 @@ PYTEST = $(AS_ROOT) $(BIN)/pytest -q --durations 10 --slow $(SLOW)
 ON_FIRECRACKER = $(WITH_KVM) -m pytest -q --durations 10 --slow $(SLOW) --lane firecracker
 TOOLS := $(addprefix $(BIN)/,vault weed helm kube-apiserver etcd configurable-http-proxy micromamba)
 SLOW := skip
-# `make quick` has four minutes on two cores.
+# `make quick` runs in two halves, side by side.
 ONE_HALF := $(addprefix tests/,bridge cli daemon server)
 NOT_QUICK := tests/end_to_end tests/daemon/test_every_await.py
 
