@@ -23,6 +23,7 @@ MODULES = (
     "virtio_mmio",
     "virtio_blk",
     "virtio_net",
+    "virtio_balloon",
     "vmw_vsock_virtio_transport",
     "squashfs",
     "overlay",
