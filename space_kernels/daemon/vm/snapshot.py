@@ -2,20 +2,18 @@
 
 import asyncio
 import contextlib
-import os
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import msgspec
 
-from space_kernels.base import files
 from space_kernels.daemon.link.offsets import AdoptedEndpoint
 from space_kernels.daemon.network import Networks
 from space_kernels.daemon.storage import formats
 from space_kernels.daemon.storage.formats import SnapshotMeta, StreamState
 from space_kernels.daemon.storage.user_storage import UserStorage
+from space_kernels.daemon.vm.disk import Disk, restore_disk
 from space_kernels.daemon.vm.kernel_setup import guest_key
 from space_kernels.daemon.vm.memory_cache import Decrypted, MemoryCache, decrypt
 from space_kernels.daemon.vm.sandbox import Sandbox
@@ -34,19 +32,13 @@ from space_kernels.vmm import base, host
 from space_kernels.vmm.base import DISK, MEMORY, STATE
 from space_kernels.vmm.choice import jails_for
 
-_DISK_COPY = "disk.copy"
-
 
 @dataclass(frozen=True)
 class Capture:
     meta: SnapshotMeta
     taken: float
-    disk: Path | None  # None: as in the parent
+    disk: Source
     exit_code: int | None
-
-
-def _mark_saved(disk: Path) -> None:
-    os.utime(disk, (0, 0))  # any later write moves the time, however coarse the clock
 
 
 class Chain:
@@ -57,7 +49,7 @@ class Chain:
     ) -> None:
         self.sandbox, self._vm, self._cloned = sandbox, sandbox.vm, cloned
         self.parent = restored_from  # the snapshot that the VM's changes are counted from
-        self._disk_in_parent = restored_from is not None
+        self.disk = Disk(sandbox, in_parent=restored_from is not None)
 
     def build_on(self, template: Callable[[], str]) -> None:
         """`template` gives a snapshot of the memory that a clone began with."""
@@ -66,16 +58,9 @@ class Chain:
 
     async def capture(self, meta: SnapshotMeta, *, last: bool) -> Capture:
         """The VM must be frozen. After the `last` capture it will not run again."""
-        taken, folder = time.time(), self._vm.process.folder
+        taken = time.time()
         await self._vm.capture()
-        disk: Path | None = folder / DISK
-        if self._disk_in_parent and (folder / DISK).stat().st_mtime_ns == 0:
-            disk = None
-        elif not last:
-            disk = folder / _DISK_COPY
-            await asyncio.to_thread(files.copy_sparse, folder / DISK, disk)
-        self._disk_in_parent = False  # until the store has it
-        _mark_saved(folder / DISK)
+        disk = await self.disk.capture(last=last)
         if last:
             if self.sandbox.files:
                 await self.sandbox.files.drain()
@@ -92,7 +77,7 @@ class Chain:
             sources: dict[str, Source] = {
                 STATE: Whole(vm.captured.state.path),
                 MEMORY: (Changes if is_diff else Whole)(vm.captured.memory.path),
-                DISK: Whole(captured.disk) if captured.disk else Unchanged(),
+                DISK: captured.disk,
             }
             summary = store.save(
                 kernel=kernel,
@@ -107,8 +92,9 @@ class Chain:
             self.parent = None
             raise
         finally:
-            (vm.process.folder / _DISK_COPY).unlink(missing_ok=True)
-        self.parent, self._disk_in_parent = summary.id, True
+            self.disk.drop_capture()
+        self.parent = summary.id
+        self.disk.capture_was_stored()
         vm.capture_was_stored()
         return summary
 
@@ -166,8 +152,7 @@ class Unpacked:
             for name in base.READ_ONLY_DISKS:
                 (folder / name).symlink_to(self._images / name)
             ram.link_into(folder)
-            await asyncio.to_thread(self._store.restore, self.snapshot, DISK, folder / DISK)
-            _mark_saved(folder / DISK)
+            await asyncio.to_thread(restore_disk, self._store, self.snapshot, folder)
             link = _endpoint(self.meta) if exact and self.meta.epoch else HostEndpoint()
             vm = await self.vmm.restore(setting)
         self.decrypted.vms.append(vm.process)
