@@ -10,11 +10,12 @@ PYTEST = $(AS_ROOT) $(BIN)/pytest -q --durations 10 --slow $(SLOW)
 ON_FIRECRACKER = $(WITH_KVM) -m pytest -q --durations 10 --slow $(SLOW) --lane firecracker
 TOOLS := $(addprefix $(BIN)/,vault weed helm kube-apiserver etcd configurable-http-proxy micromamba)
 SLOW := skip
+ROWS :=
 # `make quick` runs in two halves, side by side.
 ONE_HALF := $(addprefix tests/,bridge cli daemon server)
 NOT_QUICK := tests/end_to_end tests/daemon/test_every_await.py
 
-.PHONY: run lab quick test test-all bench lint check-bundle bytecode packages test-packages test-images
+.PHONY: run lab quick test test-all bench bench-short lint check-bundle bytecode packages test-packages test-images
 
 run: .venv/product
 	$(BIN)/space-kernels setup
@@ -37,10 +38,13 @@ test-all:
 
 bench: bytecode test-images
 	rm -f .cache/results/bench-*
-	$(AS_ROOT) $(BIN)/python -m tests.bench --lane process
-	$(AS_ROOT) $(BIN)/python -m tests.bench --lane qemu
-	$(WITH_KVM) -m tests.bench --lane firecracker
+	$(AS_ROOT) $(BIN)/python -m tests.bench --lane process $(ROWS)
+	$(AS_ROOT) $(BIN)/python -m tests.bench --lane qemu $(ROWS)
+	$(WITH_KVM) -m tests.bench --lane firecracker $(ROWS)
 	$(BIN)/python -m tests.bench.chart
+
+bench-short:
+	$(MAKE) bench ROWS=short
 
 lint: .venv/dev
 	$(BIN)/ruff check .

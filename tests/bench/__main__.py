@@ -9,8 +9,17 @@ import tempfile
 
 from space_kernels.base.revision import revision
 from space_kernels.vmm.host import cpu
-from tests.bench import credentials, files, latency, neighbours, proxy, snapshots, throughput
-from tests.bench.measure import FEW_ROUNDS, TARGETS, Plan, as_line
+from tests.bench import (
+    credentials,
+    files,
+    latency,
+    neighbours,
+    proxy,
+    restarts,
+    snapshots,
+    throughput,
+)
+from tests.bench.measure import FEW_ROUNDS, SHORT, TARGETS, Plan, as_line
 from tests.support.cache import RESULTS
 from tests.support.host import VCPUS, running_host
 from tests.support.notebook import Notebook
@@ -20,6 +29,8 @@ SUITES = {
     ("hit", "miss", "memory"): latency.starts,
     ("nbclient",): latency.notebooks,
     ("plot",): latency.plots,
+    ("restart",): restarts.rows,
+    ("ten",): latency.ten_starts,
     ("round-trip",): throughput.round_trips,
     ("large-output", "many-messages"): throughput.outputs,
     ("fork",): snapshots.forks,
@@ -42,18 +53,20 @@ def read_options():
         "rows",
         nargs="*",
         metavar="ROW[=ROUNDS]",
-        help=f"any of {', '.join(ROWS)}, or `targets` for all that have one in this lane. "
+        help=f"any of {', '.join(ROWS)}, `targets` for all that have one in this lane, "
+        f"or `short` for {FEW_ROUNDS} samples of this lane's headlines. "
         "The default is `targets` and the rows that have no target in any lane.",
     )
     options = parser.parse_args()
-    options.wanted = {}
+    options.wanted, groups = {}, {"targets": TARGETS, "short": SHORT}
     for word in options.rows or ["targets", *(row for row in ROWS if row not in TARGETS)]:
         name, _, count = word.partition("=")
-        if name not in (*ROWS, "targets") or not (count or "1").isdigit():
+        if name not in (*ROWS, *groups) or not (count or "1").isdigit():
             parser.error(f"{word!r} is not ROW or ROW=ROUNDS. The rows are {', '.join(ROWS)}.")
-        targets = [row for row, lanes in TARGETS.items() if options.lane in lanes]
-        for row in targets if name == "targets" else [name]:
-            options.wanted[row] = int(count or (options.rounds if row in TARGETS else FEW_ROUNDS))
+        rounds = options.rounds if name in (*TARGETS, "targets") else FEW_ROUNDS
+        for row, lanes in groups.get(name, {name: [options.lane]}).items():
+            if options.lane in lanes:
+                options.wanted[row] = int(count or rounds)
     return options
 
 

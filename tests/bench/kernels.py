@@ -9,7 +9,7 @@ from tests.support.notebook import PATIENCE
 
 LOCAL = "python3"
 # Ours keeps its history in memory, so the baseline is not made to wait for a disk either.
-_ARGUMENTS = ["--HistoryManager.hist_file=:memory:"]
+ARGUMENTS = ["--HistoryManager.hist_file=:memory:"]
 
 
 class Stopwatch:
@@ -47,7 +47,7 @@ def started(name, watch=None, **options):
     watch = watch or Stopwatch()
     manager = _TimedManager(kernel_name=name, transport="ipc")
     manager.watch = watch
-    manager.start_kernel(extra_arguments=_ARGUMENTS, **options)
+    manager.start_kernel(extra_arguments=ARGUMENTS, **options)
     watch.lap("the rest of start_kernel, which sleeps 10 ms")
     try:
         with connected(manager.client()) as client:

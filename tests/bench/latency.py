@@ -1,5 +1,6 @@
 """From a call that starts a kernel to its first result."""
 
+import asyncio
 import contextlib
 import functools
 import os
@@ -12,8 +13,18 @@ from jupyter_client import AsyncKernelManager
 from nbclient import NotebookClient
 
 from space_kernels.client.fast_ready import FastReadyAsyncClient
-from tests.bench.kernels import LOCAL, Stopwatch, outputs_of, settle, started, timed_reply
+from tests.bench.kernels import (
+    ARGUMENTS,
+    LOCAL,
+    Stopwatch,
+    connected,
+    outputs_of,
+    settle,
+    started,
+    timed_reply,
+)
 from tests.bench.measure import compared, in_turns, summary
+from tests.support.notebook import PATIENCE
 
 PLOT = """
 import pandas, matplotlib.pyplot
@@ -81,6 +92,35 @@ def starts(host, plan):
         yield plan.row(
             "memory", "Private memory of an idle kernel, with its VMM", *sizes, unit="MiB"
         )
+
+
+def ten_starts(host, plan):
+    """As a server makes them. The pool has its usual size, so most of ours miss it."""
+
+    async def first_reply(manager):
+        await manager.start_kernel(extra_arguments=ARGUMENTS)
+        with connected(manager.client()) as client:
+            reply = await client.execute("1 + 1", reply=True, timeout=PATIENCE)
+            assert reply["content"]["status"] == "ok", reply
+            return time.perf_counter()
+
+    async def last_reply(name):
+        managers = [
+            AsyncKernelManager(kernel_name=name, transport="ipc", ip=f"kernel{n}")
+            for n in range(10)
+        ]
+        began = time.perf_counter()
+        try:
+            return max(await asyncio.gather(*map(first_reply, managers))) - began
+        finally:
+            await asyncio.gather(*(each.shutdown_kernel(now=True) for each in managers))
+
+    def at_once(name):
+        settle(host)
+        return asyncio.run(last_reply(name))
+
+    samples = in_turns(plan.rounds["ten"], lambda: at_once("space-python"), lambda: at_once(LOCAL))
+    yield plan.row("ten", "Ten starts at once, to the last reply", *samples)
 
 
 def idle_starts(host, plan):

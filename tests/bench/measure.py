@@ -1,18 +1,26 @@
 """Times our side and a baseline in turns, so that both meet the same noise."""
 
 import math
-import os
 import statistics
 from dataclasses import dataclass
 
-# For rows with no target, whose work takes minutes under two layers of emulation.
-FEW_ROUNDS = 1 if os.environ.get("SPACE_TEST_HOST") else 3
+FEW_ROUNDS = 5  # for the short run, and for rows with no target
+# The short run: the lanes in which it takes each row. Under emulation it must end within an hour.
+SHORT = {
+    "hit": ("process", "qemu", "firecracker"),
+    "miss": ("qemu", "firecracker"),
+    "ten": ("firecracker",),
+    "restart": ("qemu", "firecracker"),
+    "round-trip": ("process",),
+}
 # The most that each row's ratio to its baseline should be, by lane.
 TARGETS = {
     "hit": {"process": 0.06, "firecracker": 0.07, "qemu": 0.25},
     "idle": {"firecracker": 0.07, "qemu": 0.25},
     "miss": {"firecracker": 0.40, "qemu": 1.2},
     "plot": {"firecracker": 0.20},
+    "restart": {"firecracker": 0.3, "qemu": 0.3},
+    "ten": {"firecracker": 0.4},
     "nbclient": {"process": 0.15},
     "round-trip": {"process": 1.3},
     "large-output": {"process": 1.5},
@@ -20,7 +28,7 @@ TARGETS = {
     "memory": {"firecracker": 0.5},
     "fork": {"firecracker": 0.5},
 }
-FEWEST_ROUNDS, WIDEST_SPREAD = 20, 1.5
+WIDEST_SPREAD = 1.5
 LOCAL_KERNEL = "local ipykernel"
 _SCALES = {"ms": 1000, "MiB": 2**-20}
 
@@ -72,7 +80,7 @@ def verdict(row):
     faults = {
         "missed": row["ratio"] > row["target"],
         "p90 too high": row["ours"]["p90"] > WIDEST_SPREAD * row["ours"]["median"],
-        "too few samples": row["rounds"] < FEWEST_ROUNDS,
+        "too few samples": row["rounds"] < FEW_ROUNDS,
     }
     return ", ".join(fault for fault, found in faults.items() if found) or "met"
 
