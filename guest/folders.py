@@ -12,16 +12,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path, PurePath
 
 from guest.loop import Loop
-from guest.mount.beside import Beside
+from guest.mount.beside import Beside, data_directories
 from guest.mount.lookout import Lookout
 from guest.mount.protocol import READAHEAD
 from guest.mount.session import FuseSession, mount_options
+from guest.mount.traces import Traces
 from guest.mounting import MS_NODEV, MS_NOSUID, bind, mount, unmount
 
 _HOME = "/root"
 _TEMPORARY = ("/tmp", "/var/tmp")
 _GUESTS_OWN = (_HOME, *_TEMPORARY)
-_USUAL_FOR_DATA = ("", "/home", "/media", "/mnt", "/opt", "/srv")
 
 
 def _is_within(path: str, folder: str) -> bool:
@@ -48,10 +48,11 @@ class Folders:
         self._tops: dict[str, tuple[int, list[str]]] = {}  # its device, and directories made for it
         self._links: dict[str, str] = {}
         self._git_ignore = ""
-        self._lookout, self._beside = Lookout(processes), Beside(root)
-        loop.watch(self._lookout.fd, self._tell_findings)
+        self._lookout, self._beside, self._traces = Lookout(processes), Beside(root), Traces()
+        loop.watch(self._lookout.fd, self._tell_mappings)
+        loop.watch(self._traces.fd, self._tell_traces)
         loop.watch(self._beside.fd, self._tell_writes)
-        for directory in _USUAL_FOR_DATA:
+        for directory in data_directories(root):
             self._beside.watch(directory)
         self._unused = [self._new_mount()]
 
@@ -74,14 +75,20 @@ class Folders:
                 file.write_bytes(os.fsencode(git_ignore))
                 self._git_ignore = git_ignore
 
-    def _serve(self, device: int) -> None:
-        self._session.on_readable(device)
-        self._lookout.stir()
-
-    def _tell_findings(self) -> None:
-        for difference, path in self._lookout.take():
+    def _tell_mappings(self) -> None:
+        for path in self._lookout.take():
             if self._tops:
-                self._session.tell(difference, path.removeprefix(self._root.encode()))
+                self._session.tell(b"mapped", path.removeprefix(self._root.encode()))
+
+    def _tell_traces(self) -> None:
+        uses = self._traces.take()
+        if self._tops:
+            if uses.has_mapped:
+                self._lookout.stir()
+            if uses.has_watched:
+                self._session.tell(b"watched", b"")
+            for inode in uses.locked_directories:
+                self._session.tell_of_directory_lock(inode)
 
     def _tell_writes(self) -> None:
         ours = (*self._tops, *(f"{_HOME}/{name}" for name in self._links))
@@ -115,8 +122,9 @@ class Folders:
         mounts = map(bytes.split, Path("/proc/self/mountinfo").read_bytes().splitlines())
         number = {fields[4]: fields[2] for fields in mounts}[place.encode()].decode()
         Path("/sys/class/bdi", number, "read_ahead_kb").write_text(str(READAHEAD >> 10))
+        self._traces.follow(int(number.partition(":")[2]))
         self._session.point(device, b"")
-        self._loop.watch(device, functools.partial(self._serve, device))
+        self._loop.watch(device, functools.partial(self._session.on_readable, device))
         return device
 
     def _bind(self, top: str) -> None:

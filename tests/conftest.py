@@ -10,7 +10,7 @@ from tests.support.host import ALL_SMALL, PROFILES, Host, running_host
 from tests.support.notebook import Notebook
 
 pytest.register_assert_rewrite("tests.simulation")
-pytest_plugins = ["tests.support.buckets"]
+pytest_plugins = ["tests.support.buckets", "tests.support.pair"]
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -9,11 +9,13 @@ are not, and whatever is done to it or within it reaches the host by path. If th
 changed, ESTALE makes the kernel walk the path afresh.
 """
 
+import contextlib
 import errno
 import itertools
 import os
 import stat
 from collections.abc import Iterable
+from weakref import WeakValueDictionary
 
 from guest.mount import protocol as fuse
 from guest.mount.locks import Locks
@@ -21,6 +23,7 @@ from guest.mount.nodes import Node, Nodes, Steps, new_root
 from guest.mount.spares import Spares
 from space_kernels.workspace import calls, records
 from space_kernels.workspace.calls import CURSOR, FACTS, Message, failure, pack
+from space_kernels.workspace.locks import SHARED_MEMORY
 
 _DIRECTORY_NAME_SECONDS = 1
 _WAY_NAME_SECONDS = 3600
@@ -47,7 +50,7 @@ class Files:
     def __init__(self, nodes: Nodes, spares: Spares, locks: Locks) -> None:
         self._nodes, self._spares, self._locks = nodes, spares, locks
         self._listings: dict[int, bytes] = {}
-        self.unlisted: dict[int, Node] = {}  # open directories, by handle
+        self.directories = WeakValueDictionary[int, Node]()  # those that were opened, by inode
         self._handles = itertools.count(1)
         self._last_found = new_root(-1)
         # The shared folders and the directories above them. Entering one needs no round trip.
@@ -180,13 +183,18 @@ class Files:
         if len(reply) > 1:
             self._locks.saw(node, reply[1])
         node.content = None
+        if write_flags & fuse.WRITE_CACHE and not (node.is_mapped or node.orphan):
+            node.is_mapped = True  # only a mapping leaves dirty pages
+            if not node.path.endswith(SHARED_MEMORY):
+                with contextlib.suppress(OSError):
+                    yield pack(calls.TELL, node.path, b"mapped")
         return [fuse.WRITE_OUT.pack(len(data))]
 
     def release(self, node: Node, body: bytes) -> Steps[Message]:
         node.opens -= 1
         if not node.opens:
             self._nodes.open.remove(node)
-            node.content = None
+            node.content, node.is_mapped = None, False
             node.gone = node.gone or node.parent is None
             if node.orphan:
                 self._spares.discard(node.path)
@@ -197,12 +205,11 @@ class Files:
         yield from self.getattr(node, body)
         if not node.readable:
             raise failure(errno.EACCES)
-        self.unlisted[handle := next(self._handles)] = node
-        return [fuse.OPEN_OUT.pack(handle, 0)]
+        self.directories[node.inode] = node
+        return [fuse.OPEN_OUT.pack(next(self._handles), 0)]
 
     def readdir(self, node: Node, body: bytes) -> Steps[Message]:
         handle, offset, size = fuse.READ_IN.unpack_from(body)
-        self.unlisted.pop(handle, None)
         if not offset or handle not in self._listings:
             self._listings[handle] = yield from _listing(node.path)
         # The kernel skips a record that is cut short, and asks for it again.
@@ -211,7 +218,6 @@ class Files:
     def releasedir(self, body: bytes) -> Message:
         (handle,) = fuse.U64.unpack_from(body)
         self._listings.pop(handle, None)
-        self.unlisted.pop(handle, None)
         return []
 
     def _opened(self, node: Node, flags: int) -> bytes:

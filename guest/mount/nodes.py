@@ -24,6 +24,7 @@ class Node:
     version = 0
     cached_version = 0  # of the pages that the kernel holds
     content: bytes | None = None  # of a small file, as its latest lookup found it
+    is_mapped = False  # and written that way, since it was opened
     gone = False  # No path leads to it any more.
     orphan = False  # Open but unlinked: it lives on in a spare file.
 

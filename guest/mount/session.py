@@ -14,7 +14,6 @@ from pathlib import Path
 from guest.mount import protocol as fuse
 from guest.mount.files import Files
 from guest.mount.locks import Locks, Outdated, Wait
-from guest.mount.lookout import locked_directories
 from guest.mount.moves import Moves
 from guest.mount.nodes import Node, Nodes, Steps, new_root
 from guest.mount.protocol import IN_HEADER
@@ -36,10 +35,6 @@ _ON_CACHED_NAME = frozenset({fuse.GETATTR, fuse.SETATTR, fuse.OPENDIR, fuse.ACCE
 _ON_OPEN_FILE = frozenset({fuse.OPEN, fuse.READ, fuse.WRITE, fuse.FSYNC})
 _STALE_IF_MISSING = _ON_CACHED_NAME | _ON_OPEN_FILE
 _LETS_GO = frozenset({fuse.FLUSH, fuse.RELEASE, fuse.SETLK, fuse.SETLKW})  # even of what is gone
-_CHANGES = frozenset(
-    {fuse.CREATE, fuse.WRITE, fuse.SETATTR, fuse.MKDIR, fuse.SYMLINK, fuse.LINK}
-    | {fuse.UNLINK, fuse.RMDIR, fuse.RENAME}
-)
 
 Request = tuple[int, int, Node, bytes]  # opcode, unique, node, body
 Work = Steps[Message | Outdated]
@@ -123,6 +118,11 @@ class FuseSession:
         """Has the host tell the user of one of `calls.DIFFERENCES`."""
         self._take((_TELL, 0, _NOBODY, difference + b"\0" + path))
 
+    def tell_of_directory_lock(self, inode: int) -> None:
+        # A shared folder's own node has no inode.
+        if node := self._files.directories.get(inode) or self._files.directories.get(0):
+            self.tell(b"directory_lock", node.path)
+
     def on_readable(self, device: int) -> None:
         """Takes requests from the kernel. Raises ENODEV once the file system is unmounted."""
         buffer, root = self._buffer, self._roots[device]
@@ -138,8 +138,6 @@ class FuseSession:
                 continue
             if opcode == fuse.SETLKW:
                 self._interrupted[unique], self._pause = False, _FIRST_PAUSE
-            elif self._files.unlisted and opcode in _CHANGES:
-                self._tell_of_directory_lock()
             self._take((opcode, unique, self._nodes.by_number.get(number, root), body))
             if self._unanswered:
                 return  # Let the loop send the call: its caller has nothing more to ask.
@@ -185,17 +183,6 @@ class FuseSession:
             if self._locks.generation and not self._unanswered:
                 self._take((_PING, 0, _NOBODY, b""))
         return (self._next_attempt if self._waiting else self._next_ping) - now
-
-    def _tell_of_directory_lock(self) -> None:
-        """One that is open but never listed may be locked to guard this change, however briefly."""
-        opened = list(self._files.unlisted.values())
-        self._files.unlisted.clear()
-        if inodes := locked_directories():
-            # A shared folder's own node has no inode.
-            for node in [n for n in opened if n.inode in inodes] or [
-                n for n in opened if not n.inode
-            ]:
-                self.tell(b"directory_lock", node.path)
 
     def _take(self, request: Request) -> None:
         if self._held_back or (self._unanswered and self._must_wait(request[0])):

@@ -141,16 +141,6 @@ def a_wait_that_may_be_a_deadlock_with_the_host_is_reported():
         assert (waiter.result(), notices()) == (None, [("long_wait", "lock")])
 
 
-def a_lock_on_a_directory_is_reported_with_the_change_that_it_guards():
-    os.mkdir("store")
-    os.open("store", os.O_RDONLY)
-    Path("store/a").touch()
-    assert notices() == []
-    for directory in ("store", "."):
-        subprocess.run(["flock", directory, "sh", "-c", "echo >> store/a"], check=True)
-        assert notices() == [("directory_lock", directory)]
-
-
 def a_killed_process_lets_go():
     code = "import fcntl; f = open('lock', 'w'); fcntl.lockf(f, fcntl.LOCK_EX); print(); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -1,6 +1,7 @@
 """Checks that look at both sides. They run in the mount, which stack.py puts beside the host's."""
 
 import errno
+import mmap
 import os
 import shutil
 import stat
@@ -212,6 +213,14 @@ def a_pipe_is_reported_in_each_kernel_that_finds_it():
     assert ("own_pipe", "pipe") in notices()
     assert (OTHER / "pipe").is_fifo()
     assert notices() == [("own_pipe", "pipe")]
+
+
+def a_write_through_a_mapping_is_reported_however_brief():
+    for name in ("array", "db-shm"):
+        Path(name).write_text("old")
+        with open(name, "r+") as file, mmap.mmap(file.fileno(), 0) as mapped:
+            mapped[:] = b"new"
+    assert ((HOST / "array").read_text(), notices()) == ("new", [("mapped", "array")])
 
 
 def a_listing_fails_rather_than_leave_out_what_is_kept():

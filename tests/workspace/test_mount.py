@@ -61,6 +61,7 @@ def test_ordinary_programs_work(run, tmp_path, name):
         "a_umask_that_the_kernel_sets_is_the_only_one",
         "a_directorys_time_follows_what_is_kept_in_it",
         "a_pipe_is_reported_in_each_kernel_that_finds_it",
+        "a_write_through_a_mapping_is_reported_however_brief",
         "a_listing_fails_rather_than_leave_out_what_is_kept",
         "the_hosts_permissions_apply",
         "threads_write_while_their_directory_is_renamed",

@@ -15,11 +15,11 @@ from space_kernels import SpaceKernelsError
 from space_kernels.client.daemon import Client
 from space_kernels.provisioner import launch_request
 from tests.support.host import SMALL
-from tests.support.notebook import Notebook, attach
+from tests.support.notebook import attach
+from tests.support.pair import IMPORTS, two_kernels
 
 pytestmark = pytest.mark.vm
 PROFILE = "python-pip"  # small, and with a workspace on both kinds of daemon
-IMPORTS = "import fcntl, os, sqlite3; from pathlib import Path"
 GIT = "git -c user.name=A -c user.email=a@example.org"
 
 
@@ -49,31 +49,8 @@ def on_host(script, cwd):
 def pair(host, tmp_path_factory):
     root = tmp_path_factory.mktemp("project") / "notebooks"
     root.mkdir()
-    with contextlib.ExitStack() as stack:
-        kernels = [
-            stack.enter_context(contextlib.closing(Notebook(PROFILE, cwd=str(root)))) for _ in "ab"
-        ]
-        yield root, kernels
-
-
-@pytest.fixture
-def here(pair, request):
-    """An empty folder, which the kernels `a` and `b` are in."""
-    root, kernels = pair
-    (folder := root / request.node.name).mkdir()
-    for each in kernels:
-        each.run(f"{IMPORTS}; os.chdir({str(folder)!r})")
-    return folder
-
-
-@pytest.fixture
-def a(pair, here):
-    return pair[1][0]
-
-
-@pytest.fixture
-def b(pair, here):
-    return pair[1][1]
+    with two_kernels(PROFILE, root) as kernels:
+        yield kernels
 
 
 @pytest.fixture
@@ -297,19 +274,22 @@ def test_a_clone_outlasts_its_kernel(start, tmp_path):
 
 def test_uses_that_the_host_never_sees_get_a_notice(a, here):
     (here / "read").write_text("old")
+    (here / "store").mkdir()
     a.run("import ctypes, mmap, time; Path('written').write_text('1')")
     request = a.submit(
         "libc = ctypes.CDLL(None)\n"
-        "libc.inotify_add_watch(watcher := libc.inotify_init(), b'.', 2)\n"
-        "fcntl.flock(directory := os.open('.', os.O_RDONLY), fcntl.LOCK_EX)\n"
+        "libc.inotify_add_watch(watcher := libc.inotify_init(), b'.', 2); os.close(watcher)\n"
+        "for name in 'store', '..':\n"
+        "    fcntl.flock(fd := os.open(name, os.O_RDONLY), fcntl.LOCK_SH); os.close(fd)\n"
         "with open('written', 'r+') as file: written = mmap.mmap(file.fileno(), 0)\n"
         "with open('read') as file: read = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)\n"
         "assert read[:] == b'old'\n"
         "os.mkfifo('pipe'); os.chown('read', 5, 5); Path('/opt/result.csv').touch()\n"
         "while read[:] == b'old': time.sleep(0.1)\n"
-        "read.close(); written.close(); os.close(directory); os.close(watcher)"
+        "read.close(); written.close()"
     )
-    missing = {f"{here} is a directory", f"{here}/written is mapped", f"{here}/pipe is a pipe"}
+    missing = {f"{here}/store is a directory", f"{here.parent} is a directory"}
+    missing |= {f"{here}/written is mapped", f"{here}/pipe is a pipe"}
     missing |= {"with inotify", "another owner", "/opt/result.csv is on this kernel's own disk"}
     while missing:
         text = a.next_output()["content"].get("text", "")
@@ -318,6 +298,16 @@ def test_uses_that_the_host_never_sees_get_a_notice(a, here):
     with open(here / "read", "r+") as hosts:
         hosts.write("new")
     assert a.finish(request).error is None
+
+
+def test_watches_and_locks_on_the_guests_own_disk_get_no_notice(b):
+    result = b.run(
+        "import ctypes; libc = ctypes.CDLL(None); os.listdir()\n"
+        "assert libc.inotify_add_watch(libc.inotify_init(), b'/tmp', 2) > 0\n"
+        "fcntl.flock(os.open('/tmp', os.O_RDONLY), fcntl.LOCK_EX); os.listdir()"
+    )
+
+    assert result.stderr == ""
 
 
 @pytest.mark.slow("firecracker")

@@ -9,7 +9,7 @@ import pytest
 from tests.end_to_end.kernels.test_folders import GIT
 from tests.support import libraries
 from tests.support.host import SMALL
-from tests.support.notebook import Notebook
+from tests.support.pair import two_kernels
 
 pytestmark = [pytest.mark.vm, pytest.mark.slow("firecracker")]
 
@@ -39,31 +39,8 @@ DOWNLOAD = "huggingface_hub.hf_hub_download('some/model', 'config.json', cache_d
 def pair(host, tmp_path_factory):
     root = tmp_path_factory.mktemp("libraries")
     profile = f"[profiles.libraries]\n{SMALL}pool = 0\n{libraries.mounts()}"
-    with contextlib.ExitStack() as stack, host.also(profile):
-        kernels = [
-            stack.enter_context(contextlib.closing(Notebook("libraries", cwd=str(root))))
-            for _ in "ab"
-        ]
-        yield root, kernels
-
-
-@pytest.fixture
-def here(pair, request):
-    root, kernels = pair
-    (folder := root / request.node.name).mkdir()
-    for each in kernels:
-        each.run(f"{libraries.ON_PATH}; import os, subprocess; os.chdir({str(folder)!r})")
-    return folder
-
-
-@pytest.fixture
-def a(pair, here):
-    return pair[1][0]
-
-
-@pytest.fixture
-def b(pair, here):
-    return pair[1][1]
+    with host.also(profile), two_kernels("libraries", root, libraries.ON_PATH) as kernels:
+        yield kernels
 
 
 def shell(notebook, script):
