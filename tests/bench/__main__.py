@@ -36,7 +36,7 @@ SUITES = {
     ("fork",): snapshots.forks,
     ("snapshots",): snapshots.rows,
     ("neighbours",): neighbours.rows,
-    ("files",): files.rows,
+    ("files", "read-first", "read-again", "small-files"): files.rows,
     ("proxy",): proxy.rows,
     ("credentials",): credentials.rows,
     ("idle",): latency.idle_starts,  # last, since its large pool stays

@@ -1,20 +1,21 @@
-"""The workspace beside the guest's own disk, both timed in one guest whose cache is cold."""
+"""The workspace beside the guest's own disk, both timed in one guest."""
 
 import contextlib
 import functools
 import os
 from pathlib import Path
 
-from tests.bench.measure import compare
+from tests.bench.measure import TARGETS, compared, in_turns
 from tests.support.notebook import Notebook
 
 GUEST = """
 import os, shutil, time
 
-def timed(work, folder):
-    os.sync()
-    with open("/proc/sys/vm/drop_caches", "w") as caches:
-        caches.write("1")
+def timed(work, folder, cold):
+    if cold:
+        os.sync()
+        with open("/proc/sys/vm/drop_caches", "w") as caches:
+            caches.write("1")
     started = time.perf_counter()
     work(folder)
     return time.perf_counter() - started
@@ -43,9 +44,10 @@ def small_files(folder):
 block = os.urandom(10**6)
 """
 WORK = {
-    "write_large": "Write 200 MB",
-    "read_large": "Read 200 MB",
-    "small_files": "Write, then read, 2,000 files of 1 kB",
+    "files": ("write_large", "Write 200 MB"),
+    "read-first": ("read_large", "Read 200 MB for the first time"),
+    "read-again": ("read_large", "Read 200 MB again"),
+    "small-files": ("small_files", "Write, then read, 2,000 files of 1 kB"),
 }
 
 
@@ -59,11 +61,18 @@ def rows(host, plan):
     with contextlib.closing(Notebook("by-hand")) as notebook:
         notebook.run(GUEST)
         before = peak_mib(host.daemon.pid)
-        for function, work in WORK.items():
-            ours, own_disk = (
-                functools.partial(notebook.value, f"timed({function}, {folder!r})")
-                for folder in (os.getcwd(), "/var/tmp")
-            )
-            yield compare(work, ours, own_disk, plan.rounds["files"], against="the guest's disk")
+        folders = os.getcwd(), "/var/tmp"
+        if "files" not in plan.rounds and plan.rounds.keys() & {"read-first", "read-again"}:
+            notebook.run(f"for folder in {folders}: write_large(folder)")
+        for name, (function, work) in WORK.items():
+            if name in plan.rounds:
+                cold = name != "read-again"
+                sides = (
+                    functools.partial(notebook.value, f"timed({function}, {folder!r}, {cold})")
+                    for folder in folders
+                )
+                samples = in_turns(plan.rounds[name], *sides, warm_up=0 if cold else 1)
+                row = functools.partial(plan.row, name) if name in TARGETS else compared
+                yield row(work, *samples, against="the guest's disk")
         after = peak_mib(host.daemon.pid)
         yield {"work": "The daemon's peak memory", "before_mib": before, "after_mib": after}

@@ -25,6 +25,9 @@ TARGETS = {
     "round-trip": {"process": 1.3},
     "large-output": {"process": 1.5},
     "many-messages": {"process": 1.5},
+    "read-first": {"firecracker": 3, "qemu": 3},
+    "read-again": {"firecracker": 1.2, "qemu": 1.2},
+    "small-files": {"firecracker": 15, "qemu": 8},
     "memory": {"firecracker": 0.5},
     "fork": {"firecracker": 0.5},
 }
