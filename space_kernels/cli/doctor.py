@@ -16,6 +16,7 @@ from space_kernels.errors import SpaceKernelsError
 from space_kernels.images import bootstrap
 from space_kernels.images.library import Library
 from space_kernels.netns.namespaces import host_obstacle
+from space_kernels.pager import userfault
 from space_kernels.protocol import calls
 from space_kernels.vmm import host
 from space_kernels.vmm.choice import check_jail, choose_vmm, find_firecracker
@@ -101,7 +102,9 @@ def findings(paths: Paths) -> Iterator[Finding]:
         return
     absent = "" if paths.config_file.exists() else " is absent, so the defaults apply."
     yield Finding("config", "ok", f"{paths.config_file}{absent}")
-    yield _vmm(config, paths)
+    yield (vmm := _vmm(config, paths))
+    if vmm.detail.startswith("Firecracker"):
+        yield _optional("resume", userfault.obstacle(), "A kernel's memory is loaded on demand.")
     if paths.system and config.vmm != "qemu":
         yield _examine("jail", functools.partial(_jail, config, paths))
     for name, profile in config.profiles.items():

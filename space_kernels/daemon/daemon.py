@@ -20,6 +20,7 @@ from space_kernels.daemon.users.memory_budget import MemoryBudget
 from space_kernels.daemon.users.permissions import Caller
 from space_kernels.daemon.users.recovery import Recovery
 from space_kernels.daemon.vm import adoption
+from space_kernels.daemon.vm.pager import PageServers
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.snapshots.users import USERS, encode_user
 
@@ -35,6 +36,7 @@ class Daemon:
         asyncio.get_running_loop().set_default_executor(threads.without_queue("daemon"))
         self.paths, self.config, self._networks = paths, ConfigSource(paths), Networks(paths)
         self.pools = Pools(templates(paths, self._networks), self._templates_in_use)
+        self._page_servers = PageServers()
         self.memory = MemoryBudget(self.config, self.kernels)
         self.users: dict[str | None, UserKernels] = {}
         self.observers: list[Callable[[str | None, str, str], None]] = []
@@ -61,7 +63,7 @@ class Daemon:
                     named = json.dumps({"format": 1, "name": user}).encode()
                     files.write_atomically(folder / _NAME, named, durable=True)
             parts = (self.paths, self.config, self.pools, self._networks, self.memory)
-            self.users[user] = UserKernels(Shared(*parts, self._on_event), user)
+            self.users[user] = UserKernels(Shared(*parts, self._page_servers, self._on_event), user)
         return self.users[user]
 
     def kernels_for(self, caller: Caller, kernel: str | None = None) -> UserKernels:
@@ -153,6 +155,7 @@ class Daemon:
                 job.cancel()
             await asyncio.gather(*(each.close() for each in self.users.values()))
             self._vault_token.close()
+            self._page_servers.close()
             await self._networks.close()
             left = {note.vm for note in adoption.read_notes(self.paths)}
             await asyncio.to_thread(adoption.clear_vms, self.paths, left)

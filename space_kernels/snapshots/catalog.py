@@ -8,10 +8,12 @@ import msgspec
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.snapshots.manifest import (
     CHUNKS,
+    FORMAT,
     MANIFEST_LIMIT,
     SNAPSHOTS,
     Manifest,
     Summary,
+    Versioned,
     is_snapshot_id,
     snapshot_name,
 )
@@ -25,7 +27,7 @@ class NoSuchSnapshot(SpaceKernelsError):
 
 
 class DamagedManifest(SpaceKernelsError):
-    """The manifest is not what was stored under its id."""
+    """The manifest is not what was stored under its id, or is of a later format."""
 
 
 class Catalog:
@@ -56,6 +58,11 @@ class Catalog:
             raise self.absent(id)
         try:
             plain = sealer.open(name, sealed, MANIFEST_LIMIT)
+            if (found := msgspec.msgpack.decode(plain, type=Versioned).format) > FORMAT:
+                raise DamagedManifest(
+                    f"Snapshot {id} has format {found}, and this release reads up to {FORMAT}.",
+                    "Upgrade space-kernels. Until then no space is freed.",
+                )
             manifest = msgspec.msgpack.decode(plain, type=Manifest)
         except (BrokenSeal, msgspec.DecodeError, UnicodeError, RecursionError):
             self._summaries.pop(id, None)

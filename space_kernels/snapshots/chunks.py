@@ -1,7 +1,7 @@
 """Reads and writes the chunks of one save or restore."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.snapshots.layout import CHUNK_BYTES, Piece
@@ -14,8 +14,15 @@ from space_kernels.snapshots.sealing import BrokenSeal, Sealer
 class ChunkReader:
     """Notes bad chunks in `damaged`, so that later saves do not build on them."""
 
-    def __init__(self, objects: Folder, sealer: Sealer, damaged: set[bytes]) -> None:
+    def __init__(
+        self,
+        objects: Folder,
+        sealer: Sealer,
+        damaged: set[bytes],
+        download: Callable[[bytes], None] | None = None,
+    ) -> None:
         self._objects, self._sealer, self._damaged = objects, sealer, damaged
+        self._download = download
 
     def read(self, chunk: bytes) -> bytes:
         return self._open(chunk)[1]
@@ -25,6 +32,8 @@ class ChunkReader:
         return self._open(chunk)[0]
 
     def _open(self, chunk: bytes) -> tuple[bytes, bytes]:
+        if self._download and not self.is_sound(chunk):
+            self._download(chunk)
         name = chunk_name(chunk)
         sealed = self._objects.get(name)
         if sealed is None:

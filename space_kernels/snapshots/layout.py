@@ -4,6 +4,7 @@ A file is a flat list of pieces that never overlap, and a page in no piece is ze
 folded into its parent's list when it is saved, so no snapshot depends on another.
 """
 
+import enum
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, NamedTuple
@@ -17,6 +18,9 @@ CHUNK_BYTES = CHUNK_PAGES * PAGE
 # A file may have a few nearly empty chunks. Merging them at every save would cost more than it won.
 SMALL_PAGES = CHUNK_PAGES // 8
 SMALL_ALLOWED = 64
+# Data fills long runs of a guest's pages. What the guest needs to run at all lies in short ones.
+DENSE_PAGES = 32
+MOST_HOT_PAGES = 8192
 
 _RUN = struct.Struct("<IHH")
 _ZERO_PAGE = bytes(PAGE)
@@ -29,12 +33,19 @@ class Span(NamedTuple):
     data: memoryview
 
 
+class Kind(enum.IntEnum):
+    COLD = 0
+    HOT = 1  # a resume is likely to need it at once
+    TEMPLATE = 2  # its pages are those of the layout's template
+
+
 class Piece(msgspec.Struct, frozen=True, array_like=True):
     """The part of one chunk that a file uses. `pages` counts all of the chunk, used or not."""
 
     chunk: bytes
     pages: int
     packed_runs: bytes
+    kind: Kind = Kind.COLD
 
     def __post_init__(self) -> None:
         if len(self.packed_runs) % _RUN.size:
@@ -56,6 +67,7 @@ class Piece(msgspec.Struct, frozen=True, array_like=True):
 class Layout(msgspec.Struct, frozen=True):
     size: Annotated[int, msgspec.Meta(ge=0, le=PAGE << 32)]  # a run's page number has 32 bits
     pieces: list[Piece]
+    template: str = ""  # the `stamp` of the file that it began as
 
 
 class Pack(NamedTuple):
@@ -109,7 +121,7 @@ def without_pages(pieces: Iterable[Piece], dirty: bytearray) -> list[Piece]:
                 runs += _RUN.pack(start, slot + start - page, stop - start)
                 start = stop
         if runs:
-            kept.append(Piece(piece.chunk, piece.pages, bytes(runs)))
+            kept.append(Piece(piece.chunk, piece.pages, bytes(runs), piece.kind))
     return kept
 
 
@@ -143,13 +155,14 @@ def choose_repack(pieces: Sequence[Piece], changed_pages: int) -> tuple[list[Pie
 
     Moving a page out of a chunk that is mostly dead frees more than one dead page, and a change
     kills at most one page for each that it writes. A budget the size of the change therefore
-    keeps up with any chain, and no one save pays for the whole file.
+    keeps up with any chain, and no one save pays for the whole file. A template's chunks stay,
+    since other kernels keep them alive anyway.
     """
-    live = [piece.live_pages() for piece in pieces]
-    crowded = sum(count < SMALL_PAGES for count in live) > SMALL_ALLOWED
+    live = {n: piece.live_pages() for n, piece in enumerate(pieces) if piece.kind != Kind.TEMPLATE}
+    crowded = sum(count < SMALL_PAGES for count in live.values()) > SMALL_ALLOWED
     budget = changed_pages + CHUNK_PAGES
     moved = set()
-    for index in sorted(range(len(pieces)), key=live.__getitem__):
+    for index in sorted(live, key=live.__getitem__):
         if live[index] > budget:
             break
         if 2 * live[index] < pieces[index].pages or (crowded and live[index] < SMALL_PAGES):
@@ -159,3 +172,12 @@ def choose_repack(pieces: Sequence[Piece], changed_pages: int) -> tuple[list[Pie
         [piece for index, piece in enumerate(pieces) if index not in moved],
         [piece for index, piece in enumerate(pieces) if index in moved],
     )
+
+
+def with_newest_hot(pieces: Sequence[Piece]) -> list[Piece]:
+    """`pieces` are oldest first. Only as many stay hot as a resume should wait for."""
+    room, cooled = MOST_HOT_PAGES, list(pieces)
+    for index, piece in reversed([*enumerate(pieces)]):
+        if piece.kind == Kind.HOT and (room := room - piece.pages) < 0:
+            cooled[index] = msgspec.structs.replace(piece, kind=Kind.COLD)
+    return cooled

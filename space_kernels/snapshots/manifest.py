@@ -8,6 +8,7 @@ import msgspec
 
 from space_kernels.snapshots.layout import Layout
 
+FORMAT = 2
 CHUNKS, SECRETS, SNAPSHOTS = "chunks", "secrets", "snapshots"
 LEDGER = "ledger"  # only in a bucket
 # Room for 64 GiB of memory in which no two neighbouring pages lie together.
@@ -25,6 +26,12 @@ class Summary:
     stored: int
 
 
+class Versioned(msgspec.Struct, frozen=True):
+    """All that a manifest of any later format is sure to have."""
+
+    format: int = 1
+
+
 class Manifest(msgspec.Struct, frozen=True):
     kernel: str
     name: str | None
@@ -32,6 +39,7 @@ class Manifest(msgspec.Struct, frozen=True):
     added: int
     meta: list[bytes]
     files: dict[str, Layout]
+    format: int = 1
 
     def chunks(self) -> Iterator[bytes]:
         yield from self.meta

@@ -3,15 +3,17 @@
 import builtins
 import contextlib
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from space_kernels.snapshots.bucket import Bucket, Outage
 from space_kernels.snapshots.catalog import NoSuchSnapshot
+from space_kernels.snapshots.chunks import ChunkReader
 from space_kernels.snapshots.files import in_threads
 from space_kernels.snapshots.keys import Key
+from space_kernels.snapshots.layout import Kind, Layout
 from space_kernels.snapshots.ledger import Ledger, Terms
-from space_kernels.snapshots.manifest import Manifest, Summary, chunk_name
+from space_kernels.snapshots.manifest import Manifest, Summary, chunk_name, snapshot_name
 from space_kernels.snapshots.objects import explained
 from space_kernels.snapshots.pins import Pin
 from space_kernels.snapshots.remote import REQUESTS_AT_ONCE, Memory, Remote
@@ -84,6 +86,41 @@ class Mirror(Store):
         with explained(f"upload snapshot {id}"):
             self._mark_sent(id)
 
+    def begin(self, id: str) -> None:
+        with explained(f"restore snapshot {id}"):
+            if id not in self._memory.arriving and self.objects.size(snapshot_name(id)) is None:
+                self._memory.arriving[id] = self.remote().index_of(id)
+
+    def open_on_demand(self, id: str, file: str) -> Layout:
+        if id not in self._memory.arriving:
+            return super().open_on_demand(id, file)
+        layout = self.layout(id, file)
+        with explained(f"restore snapshot {id}"), self._reading(id) as (_, reader):
+            hot = {piece.chunk: piece for piece in layout.pieces if piece.kind == Kind.HOT}
+            in_threads(lambda piece: reader.require([piece]), hot.values(), REQUESTS_AT_ONCE)
+        return layout
+
+    def fetch(self, id: str) -> None:
+        with explained(f"restore snapshot {id}"), self._shared.pins.holding() as pin:
+            self._hold(id, self.sealer(), pin)
+        self._memory.arriving.pop(id, None)
+
+    @contextlib.contextmanager
+    def _reading(self, id: str) -> Iterator[tuple[Manifest, ChunkReader]]:
+        if not (index := self._memory.arriving.get(id)):
+            with super()._reading(id) as found:
+                yield found
+            return
+        remote = self.remote()
+
+        def download(chunk: bytes) -> None:
+            self.objects.put(chunk_name(chunk), remote.chunk(index, chunk)[0])
+
+        with self._shared.pins.holding() as pin:
+            pin(index.places)
+            damaged = self._shared.damaged_chunks
+            yield index.manifest, ChunkReader(self.objects, remote.sealer, damaged, download)
+
     def _hold(self, id: str, sealer: Sealer, pin: Pin) -> Manifest:
         with contextlib.suppress(NoSuchSnapshot):
             return super()._hold(id, sealer, pin)
@@ -111,6 +148,8 @@ class Mirror(Store):
     def follow_deletions(self, protected: Collection[str]) -> None:
         """Drops the local copies of what the bucket has had, and has no more."""
         with explained("clean up the snapshot store"), self._memory.fetching:
+            for id in self._memory.arriving.keys() - set(protected):  # its restore failed
+                self._memory.arriving.pop(id, None)
             gone = self._sent() - self.remote().ledger().entries.keys() - set(protected)
             self.delete(gone)
             self.objects.delete(f"{_SENT}/{id}" for id in gone)

@@ -228,4 +228,5 @@ class Memory:
     def __init__(self) -> None:
         self.ledger = Ledger()  # as last seen
         self.places: dict[str, dict[bytes, str]] = {}  # of the donors, by index
+        self.arriving: dict[str, Index] = {}  # snapshots that are read before all is here
         self.changing, self.fetching = threading.Lock(), threading.Lock()

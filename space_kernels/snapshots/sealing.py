@@ -27,13 +27,9 @@ class BrokenSeal(Exception):
     """The object is not what was stored under its name."""
 
 
-class Sealer:
-    def __init__(self, data_key: bytes) -> None:
-        keys = HKDF(SHA256(), 64, salt=None, info=b"space-kernels snapshots 1").derive(data_key)
-        self._cipher, self._id_key = ChaCha20Poly1305(keys[:32]), keys[32:]
-
-    def chunk_id(self, data: bytes | memoryview) -> bytes:
-        return hmac.digest(self._id_key, data, "sha256")[:ID_BYTES]
+class Cipher:
+    def __init__(self, key: bytes) -> None:
+        self.key, self._cipher = key, ChaCha20Poly1305(key)
 
     def seal(self, name: str, data: bytes | memoryview) -> bytes:
         codec, body = _RAW, data
@@ -58,6 +54,16 @@ class Sealer:
         if len(data) > limit or not decompressor.eof:
             raise BrokenSeal(name)
         return data
+
+
+class Sealer(Cipher):
+    def __init__(self, data_key: bytes) -> None:
+        keys = HKDF(SHA256(), 64, salt=None, info=b"space-kernels snapshots 1").derive(data_key)
+        super().__init__(keys[:32])
+        self._id_key = keys[32:]
+
+    def chunk_id(self, data: bytes | memoryview) -> bytes:
+        return hmac.digest(self._id_key, data, "sha256")[:ID_BYTES]
 
 
 def _looks_compressible(data: bytes | memoryview) -> bool:

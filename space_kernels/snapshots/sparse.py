@@ -1,17 +1,23 @@
 """Reads and writes sparse files by the page, without touching their holes."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from space_kernels.base.files import data_extents
 from space_kernels.snapshots.layout import CHUNK_PAGES, PAGE, Span, page_count
 
 
-def read_data(fd: int) -> Iterator[tuple[int, bytes]]:
-    """Yields a page number and the pages from there, cut at every multiple of CHUNK_PAGES."""
+def read_data(
+    fd: int, wanted: Callable[[int], bool] = lambda pages: True
+) -> Iterator[tuple[int, bytes]]:
+    """Yields a page number and the pages from there, cut at every multiple of CHUNK_PAGES.
+
+    `wanted` is asked about the length of each run of data.
+    """
     page = 0
     for start, stop in data_extents(fd):
         page, end = max(page, start // PAGE), page_count(stop)  # two extents can share a page
+        page = page if wanted(end - page) else end
         while page < end:
             count = min(end - page, CHUNK_PAGES - page % CHUNK_PAGES)
             yield page, _read(fd, page * PAGE, count * PAGE)

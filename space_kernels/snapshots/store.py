@@ -28,6 +28,7 @@ from space_kernels.snapshots.keys import Key
 from space_kernels.snapshots.layout import CHUNK_BYTES, Layout
 from space_kernels.snapshots.manifest import (
     CHUNKS,
+    FORMAT,
     SNAPSHOTS,
     Manifest,
     Summary,
@@ -102,10 +103,10 @@ class Store:
                 layouts = {}
                 for file, source in files.items():
                     match source:
-                        case Whole(path):
-                            layouts[file] = save_whole(path, writer)
-                        case Changes(path):
-                            layouts[file] = save_changes(path, _base(base, file), reader, writer)
+                        case Whole():
+                            layouts[file] = save_whole(source, writer)
+                        case Changes():
+                            layouts[file] = save_changes(source, _base(base, file), reader, writer)
                         case Unchanged():
                             layouts[file] = _base(base, file)
                             reader.require(layouts[file].pieces)
@@ -113,7 +114,8 @@ class Store:
                     writer.write(meta[start : start + CHUNK_BYTES])
                     for start in range(0, len(meta), CHUNK_BYTES)
                 ]
-                manifest = Manifest(kernel, name, created, writer.added, meta_chunks, layouts)
+                fields = kernel, name, created, writer.added, meta_chunks, layouts
+                manifest = Manifest(*fields, format=FORMAT)
                 summary = self._catalog.commit(secrets.token_hex(8), manifest, sealer, batch)
             self._shared.damaged_chunks -= writer.written
             return summary
@@ -132,16 +134,37 @@ class Store:
     def restore(self, id: str, file: str, target: Path, over: Layout | None = None) -> Layout:
         """Overwrites `target` in place. If that fails part of the way, it is left empty.
 
-        The result says what it then holds. Given as `over`, that spares the next restore work.
+        The result says what it then holds. Given as `over`, that spares the next restore work,
+        and after a failure the target is a mix of both, which the caller must not use.
         """
         with explained(f"restore snapshot {id}"), self._reading(id) as (manifest, reader):
-            if file not in manifest.files:
-                raise SpaceKernelsError(
-                    f"Snapshot {id} has no file named {file}.",
-                    f"Ask for one of: {', '.join(manifest.files)}.",
-                )
-            restore(manifest.files[file], target, reader.read, over=over)
-            return manifest.files[file]
+            restore(layout := _file(id, manifest, file), target, reader.read, over=over)
+            return layout
+
+    def layout(self, id: str, file: str) -> Layout:
+        with explained(f"read snapshot {id}"), self._reading(id) as (manifest, _):
+            return _file(id, manifest, file)
+
+    def begin(self, id: str) -> None:
+        """Until `fetch`, reads of a snapshot from elsewhere bring only what they need."""
+
+    def open_on_demand(self, id: str, file: str) -> Layout:
+        """For a reader of single chunks. Raises if one is known to be missing or damaged.
+
+        The hot ones are then in this folder, and the rest are once `fetch` has returned.
+        """
+        with explained(f"restore snapshot {id}"), self._reading(id) as (manifest, reader):
+            reader.require((layout := _file(id, manifest, file)).pieces)
+            return layout
+
+    def provide(self, id: str, chunk: bytes) -> None:
+        """Returns once that chunk of the snapshot is in this folder, and whole."""
+        self.begin(id)
+        with explained(f"restore snapshot {id}"), self._reading(id) as (_, reader):
+            reader.read(chunk)
+
+    def fetch(self, id: str) -> None:
+        """Returns once all of the snapshot is in this folder."""
 
     def delete(self, ids: Iterable[str]) -> None:
         """Passes over ids that are already gone. The space comes back at the next `collect`."""
@@ -231,6 +254,15 @@ class Store:
         sealer = self.sealer()
         with self._shared.pins.holding() as pin:
             yield self._hold(id, sealer, pin), self._reader(sealer)
+
+
+def _file(id: str, manifest: Manifest, file: str) -> Layout:
+    if file not in manifest.files:
+        raise SpaceKernelsError(
+            f"Snapshot {id} has no file named {file}.",
+            f"Ask for one of: {', '.join(manifest.files)}.",
+        )
+    return manifest.files[file]
 
 
 def _base(parent: Manifest | None, file: str) -> Layout:

@@ -20,7 +20,7 @@ LINUX, INITRAMFS = "vmlinux", "initramfs"
 READ_ONLY_DISKS = ("agent.disk", "root.disk")
 DISK, MEMORY, STATE = "disk", "memory", "state"
 CAPTURES = ("memory.capture", "state.capture")
-API_SOCKET, LINK_SOCKET = "api.sock", "link.sock"
+API_SOCKET, LINK_SOCKET, FAULTS_SOCKET = "api.sock", "link.sock", "faults.sock"
 CALL_SECONDS = 600
 
 # The guest has one tenant, who is root in it, so hardening it against itself would only cost time.
@@ -55,6 +55,11 @@ class Setting:
     ram: RamFiles | None = None  # what links in the folder lead to
     namespace: Namespace | None = None  # holds the tap, if the shape has a network
     jail: Jail | None = None  # on a system daemon
+
+    @property
+    def on_demand(self) -> bool:
+        """Whether the memory comes from whoever listens at FAULTS_SOCKET."""
+        return bool(self.ram and MEMORY not in self.ram.files)
 
     async def start(self, command: list[str]) -> tuple[Process, "Captured"]:
         prefix, fds = (
@@ -131,6 +136,7 @@ class Vm(Protocol):
 class Vmm(Protocol):
     name: str
     program: Path
+    loads_on_demand: bool
     # Snapshots load only where all of these are the same.
     fingerprint: dict[str, str]
 

@@ -154,7 +154,7 @@ class FirecrackerVm:
 
 
 class Firecracker:
-    name = "firecracker"
+    name, loads_on_demand = "firecracker", True
 
     def __init__(self, program: Path, version: versions.Version) -> None:
         self.program, self._version = program, version
@@ -171,9 +171,13 @@ class Firecracker:
         return await self._start(setting, boot_requests(setting.shape), shared, _TEMPLATE_FILES)
 
     async def restore(self, setting: Setting) -> FirecrackerVm:
-        requests = {"/snapshot/load": versions.load_request(self._version)}
-        shared = (base.MEMORY, base.STATE, *base.READ_ONLY_DISKS)
-        return await self._start(setting, requests, shared, (base.DISK,))
+        load = versions.load_request(self._version, on_demand=setting.on_demand)
+        shared, own = [base.STATE, *base.READ_ONLY_DISKS], [base.DISK]
+        if setting.on_demand:
+            own.append(base.FAULTS_SOCKET)
+        else:
+            shared.append(base.MEMORY)
+        return await self._start(setting, {"/snapshot/load": load}, shared, own)
 
     async def adopt(self, process: Process, shape: Shape) -> FirecrackerVm:
         # Calls are served in turn, so whatever the last daemon asked for has ended by now.

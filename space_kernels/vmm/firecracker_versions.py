@@ -4,7 +4,7 @@ from typing import Any
 
 from space_kernels.base.units import GIB
 from space_kernels.errors import SpaceKernelsError
-from space_kernels.vmm.base import MEMORY, STATE
+from space_kernels.vmm.base import FAULTS_SOCKET, MEMORY, STATE
 
 Version = tuple[int, int, int]
 _UPGRADE = "Use 1.16.2 or later: with no other copy in its way, `space-kernels setup` fetches one."
@@ -37,11 +37,12 @@ def check_version(version: Version) -> str | None:
     return None
 
 
-def load_request(version: Version) -> dict[str, Any]:
+def load_request(version: Version, *, on_demand: bool = False) -> dict[str, Any]:
+    kind, path = ("Uffd", FAULTS_SOCKET) if on_demand else ("File", MEMORY)
     tracking = "track_dirty_pages" if version >= (1, 13, 0) else "enable_diff_snapshots"
     return {
         "snapshot_path": STATE,
-        "mem_backend": {"backend_type": "File", "backend_path": MEMORY},
+        "mem_backend": {"backend_type": kind, "backend_path": path},
         "resume_vm": True,
         tracking: True,
     }

@@ -57,7 +57,7 @@ def _find(folder: Path) -> tuple[int, int] | None:
     except OSError:
         return None
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-        if identity(pid) == record and not _ends_within(handle, 0):
+        if identity(pid) == record and not ends_within(handle, 0):
             return pid, handle
     os.close(handle)
     return None
@@ -72,7 +72,7 @@ def _find_by_console(console: Path) -> tuple[int, int] | None:
     return None
 
 
-def _ends_within(handle: int, seconds: int) -> bool:
+def ends_within(handle: int, seconds: int) -> bool:
     poller = select.poll()
     poller.register(handle, select.POLLIN)
     return bool(poller.poll(1000 * seconds))
@@ -83,7 +83,7 @@ def end_recorded_process(folder: Path) -> None:
     if found := _find(folder):
         with contextlib.suppress(ProcessLookupError):
             signal.pidfd_send_signal(found[1], signal.SIGKILL)
-        _ends_within(found[1], 10)
+        ends_within(found[1], 10)
         os.close(found[1])
     cgroups.remove(folder)
 
@@ -111,7 +111,7 @@ class Running:
     root: int | None = None  # the root of its jail
 
     def ends_within(self, seconds: int) -> bool:
-        return _ends_within(self.handle, seconds)
+        return ends_within(self.handle, seconds)
 
     def end(self, folder: Path) -> None:
         signal.pidfd_send_signal(self.handle, signal.SIGKILL)

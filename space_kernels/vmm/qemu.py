@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 from space_kernels.netns import layout
 from space_kernels.vmm import base, host, private_pages
 from space_kernels.vmm.base import Setting, Shape
+from space_kernels.vmm.memory_file import holes_are_exact
 from space_kernels.vmm.process import Process
 
 # Emulation runs five-level paging and `rep movsb`, which erms and fsrm invite, very slowly.
@@ -92,11 +93,10 @@ def command_line(program: Path, version: str, shape: Shape, *, booting: bool) ->
 
 
 class QemuVm:
-    writes_diffs = False
-
     def __init__(self, process: Process, captured: base.Captured, mapped: BinaryIO) -> None:
         self.process, self.captured, self._mapped = process, captured, mapped
-        self._written = b""
+        self.writes_diffs = self._chain_is_whole = holes_are_exact()
+        self._written, self._digests = b"", private_pages.Digests()
 
     async def call(self, *commands: tuple[str, dict[str, Any]]) -> Any:
         """Returns what the last command does."""
@@ -156,24 +156,30 @@ class QemuVm:
         )
 
     def complete_capture(self) -> bool:
-        private_pages.copy_other_pages(
-            self._written, self._mapped.fileno(), self.captured.memory.fd
-        )
-        return False
+        source, target, diff = self._mapped.fileno(), self.captured.memory.fd, self._chain_is_whole
+        self._digests.take(self._written, target, leave_out_stored=diff)
+        if diff:
+            self._digests.copy_reverted_pages(source, target)
+        else:
+            private_pages.copy_other_pages(self._written, source, target)
+        return diff
 
     def capture_was_stored(self) -> None:
         self.captured.memory.clear()
+        self._digests.mark_stored()
+        self._chain_is_whole = self.writes_diffs
 
     def start_new_chain(self) -> None:
-        """Every capture is whole."""
+        self._chain_is_whole = False
 
     def close(self) -> None:
         self.captured.close()
         self._mapped.close()
+        self._digests.close()
 
 
 class Qemu:
-    name = "qemu"
+    name, loads_on_demand = "qemu", False
 
     def __init__(self, program: Path, version: str) -> None:
         self.program, self._version = program, version
@@ -205,6 +211,7 @@ class Qemu:
             if not status["running"]:
                 await vm.pause()  # which the last daemon may not have finished
             vm.captured.memory.clear()
+            vm.start_new_chain()
             undo.pop_all()
         return vm
 

@@ -16,6 +16,7 @@ from tests.bench import (
     neighbours,
     proxy,
     restarts,
+    resumes,
     snapshots,
     throughput,
 )
@@ -34,6 +35,9 @@ SUITES = {
     ("round-trip",): throughput.round_trips,
     ("large-output", "many-messages"): throughput.outputs,
     ("fork",): snapshots.forks,
+    ("resume", "resume-all", "resume-size"): resumes.resumes,
+    ("rollback",): resumes.rollbacks,
+    ("stored",): resumes.stored,
     ("snapshots",): snapshots.rows,
     ("neighbours",): neighbours.rows,
     ("files", "read-first", "read-again", "small-files"): files.rows,

@@ -5,7 +5,7 @@ import functools
 import os
 from pathlib import Path
 
-from tests.bench.measure import TARGETS, compared, in_turns
+from tests.bench.measure import in_turns
 from tests.support.notebook import Notebook
 
 GUEST = """
@@ -72,7 +72,6 @@ def rows(host, plan):
                     for folder in folders
                 )
                 samples = in_turns(plan.rounds[name], *sides, warm_up=0 if cold else 1)
-                row = functools.partial(plan.row, name) if name in TARGETS else compared
-                yield row(work, *samples, against="the guest's disk")
+                yield plan.row(name, work, *samples, against="the guest's disk")
         after = peak_mib(host.daemon.pid)
         yield {"work": "The daemon's peak memory", "before_mib": before, "after_mib": after}

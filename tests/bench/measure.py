@@ -11,6 +11,8 @@ SHORT = {
     "miss": ("qemu", "firecracker"),
     "ten": ("firecracker",),
     "restart": ("qemu", "firecracker"),
+    "resume": ("firecracker",),
+    "stored": ("qemu", "firecracker"),
     "round-trip": ("process",),
 }
 # The most that each row's ratio to its baseline should be, by lane.
@@ -30,6 +32,9 @@ TARGETS = {
     "small-files": {"firecracker": 15, "qemu": 8},
     "memory": {"firecracker": 0.5},
     "fork": {"firecracker": 0.5},
+    "resume": {"firecracker": 0.5},
+    "resume-size": {"firecracker": 1.5},
+    "rollback": {"firecracker": 1.3, "qemu": 1.3},
 }
 WIDEST_SPREAD = 1.5
 LOCAL_KERNEL = "local ipykernel"
@@ -43,7 +48,7 @@ class Plan:
     idle_seconds: float
 
     def row(self, name, work, ours, baseline, **options):
-        target = TARGETS[name].get(self.lane)
+        target = TARGETS.get(name, {}).get(self.lane)
         return {"name": name, "target": target, **compared(work, ours, baseline, **options)}
 
 

@@ -51,7 +51,7 @@ def forks(host, plan):
 def rows(host, plan):
     if host.lane == "process":  # which has no snapshots
         return
-    rounds, unpickle = plan.rounds["snapshots"], unpickling(host)
+    rounds = plan.rounds["snapshots"]
     with contextlib.closing(Notebook("by-hand")) as notebook:
         host.do("checkpoint", notebook)
         before = peak_mib(host.daemon.pid)
@@ -69,18 +69,9 @@ def rows(host, plan):
             host.do("full_next", notebook)
             return host.do("checkpoint", notebook)["frozen_seconds"]
 
-        def resume():
-            host.do("suspend", notebook)
-            began = time.perf_counter()
-            notebook.run(CHECK)
-            return time.perf_counter() - began
-
         work = "Stall of a rolling snapshot, 10 MB changed"
         yield compare(work, rolling, full, rounds, against="a full snapshot")
         yield {"work": "Stored by each rolling snapshot", "mb": stored}
-        yield compare(
-            "Resume to first reply", resume, unpickle, rounds, against="start and unpickle"
-        )
         after = peak_mib(host.daemon.pid)
         yield {
             "work": "The daemon's peak memory, with 500 MB more",

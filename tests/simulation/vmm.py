@@ -209,7 +209,7 @@ class MemoryVm:
 
 
 class MemoryVmm:
-    name, program = "memory", Path("memory")
+    name, program, loads_on_demand = "memory", Path("memory"), False
 
     def __init__(self, step):
         """`step` is awaited before each call, which it can delay or fail."""

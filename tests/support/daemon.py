@@ -61,7 +61,7 @@ class PlainVm:
 
 
 class PlainVmm:
-    name, program = "process", ""
+    name, program, loads_on_demand = "process", "", False
     fingerprint = property(lambda self: {})
 
     async def adopt(self, process, shape):

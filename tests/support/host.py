@@ -52,7 +52,9 @@ ALL_SMALL = _profiles(SMALL)
 
 
 def is_helper(process):
-    return "space_kernels.netns.helper" in process.cmdline()
+    return not {"space_kernels.netns.helper", "space_kernels.pager.main"}.isdisjoint(
+        process.cmdline()
+    )
 
 
 class ClientOfOurDaemon(Client):

@@ -67,6 +67,13 @@ class Clients:
         self.relay.fail_sent(name, text)
         self.relay.fail_held(name, text)
 
+    def tell(self, kind: str, text: str) -> None:
+        """Under the cell that runs, or else under the next."""
+        if self.relay.runs_cell:
+            self.relay.notify(text)
+        else:
+            self.tell_next_cell(kind, text)
+
     def tell_next_cell(self, kind: str, text: str) -> None:
         """It is kept in the record, for whichever daemon sees that cell."""
         self._record.notices = notices.with_another(self._record.notices, kind, text)

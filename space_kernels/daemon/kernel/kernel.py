@@ -23,8 +23,8 @@ from space_kernels.daemon.kernel.timers import Timers
 from space_kernels.daemon.storage.formats import Record, RunningVm, VmSpec
 from space_kernels.daemon.storage.user_storage import UNDO
 from space_kernels.daemon.templates.templates import Template
+from space_kernels.daemon.vm.restore import Restorable
 from space_kernels.daemon.vm.sandbox import Sandbox
-from space_kernels.daemon.vm.snapshot import Unpacked, unpacked
 from space_kernels.egress.decisions import FAILED, WARNED, Decision, Remedy
 from space_kernels.egress.inbound import Join
 from space_kernels.egress.rules import Rule
@@ -100,6 +100,7 @@ class Kernel:
             services,
             self._blocked,
             lambda notice: self.clients.file_differs(notice),
+            lambda text: self.clients.tell(notices.MEMORY, text),
             ownership.vm_started,
             running,
             on_record,
@@ -288,10 +289,10 @@ class Kernel:
         if self.machine.sandbox or not (snapshot := self.record.snapshot):
             return
         await self._admit()
-        async with unpacked(self._services.storage, snapshot) as source:
+        async with self.machine.open(snapshot) as source:
             await self._restore(source, self.record.saved, exact=self.record.exact)
 
-    async def _restore(self, source: Unpacked, saved: float, **how: bool) -> None:
+    async def _restore(self, source: Restorable, saved: float, **how: bool) -> None:
         sandbox = await self.machine.restore(source, saved, **how)
         # No client waits for that cell here, yet the kernel is busy with it.
         if source.meta.busy and not (how["exact"] and self.relay.has_sent):
@@ -372,7 +373,7 @@ class Kernel:
         self.relay.forget_shutdown_requests()
         self._advance(Event.START)
 
-    async def start_as_fork(self, source: Unpacked, saved: float) -> None:
+    async def start_as_fork(self, source: Restorable, saved: float) -> None:
         async with self._turn(Need.RUN):
             self._require()
             await self._admit()
@@ -492,7 +493,7 @@ class Kernel:
         async with self._turn(Need.RUN):
             self._require()
             await self._admit()
-            async with unpacked(self._services.storage, target.id, self.machine.cache) as source:
+            async with self.machine.open(target.id) as source:
                 was_running = self.state is State.RUNNING
                 if not (present := await self._apply(Event.SET_ASIDE, UNDO)):
                     raise SpaceKernelsError("The kernel is starting or stopping.", "Try again.")

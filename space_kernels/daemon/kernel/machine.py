@@ -30,8 +30,10 @@ from space_kernels.daemon.vm.kernel_setup import (
     showing,
 )
 from space_kernels.daemon.vm.memory_cache import MemoryCache
+from space_kernels.daemon.vm.pager import Pager
+from space_kernels.daemon.vm.restore import Restorable, loads_on_demand, restorable
 from space_kernels.daemon.vm.sandbox import Sandbox
-from space_kernels.daemon.vm.snapshot import Capture, Chain, Unpacked, copy_snapshot
+from space_kernels.daemon.vm.snapshot import Capture, Chain, copy_snapshot
 from space_kernels.daemon.vm.time_zone import guest_zone
 from space_kernels.daemon.workspace.local import Tell, unless_abandoned
 from space_kernels.egress.decisions import OnBlocked
@@ -54,12 +56,13 @@ class Machine:
         services: Services,
         on_blocked: OnBlocked,
         on_notice: Tell,
+        warn: Callable[[str], None],
         on_vm: Callable[[Process], None],
         left_running: RunningVm | None,
         on_record: bool,
     ) -> None:
         self._record, self._services, self._on_vm = record, services, on_vm
-        self._storage, self._on_notice = services.storage, on_notice
+        self._storage, self._on_notice, self._warn = services.storage, on_notice, warn
         self.egress = Egress(record, self._storage, services.networks, on_blocked)
         self.cache = MemoryCache()
         self.sandbox: Sandbox | None = None
@@ -88,8 +91,14 @@ class Machine:
         return self.sandbox.exit_code if self.sandbox else self._record.exit_code
 
     @property
-    def parent_snapshot(self) -> str | None:
-        return chain.parent if (chain := self._chain) else None
+    def snapshots_needed(self) -> tuple[str | None, ...]:
+        return chain.parent if (chain := self._chain) else None, self._loading
+
+    @property
+    def _loading(self) -> str | None:
+        if (sandbox := self.sandbox) and sandbox.pager:
+            return sandbox.pager.snapshot
+        return note.loading if (note := self.to_adopt) else None
 
     @property
     def _live(self) -> Sandbox:
@@ -118,7 +127,8 @@ class Machine:
         elif self.sandbox and self._vmm:
             user, vm = self._storage.user, self.sandbox.vm.process.folder.name
             program, names = str(self._vmm.program), self.egress.names
-            self._note.write(RunningVm(self._record, user, vm, program, paused, client, names))
+            note = RunningVm(self._record, user, vm, program, paused, client, names, self._loading)
+            self._note.write(note)
 
     def remove_note(self) -> None:
         self._note.remove()
@@ -141,7 +151,7 @@ class Machine:
         await self.egress.switch_to(await self.egress.prepare(self._live, names))
 
     async def use_clone(self, sandbox: Sandbox, template: Template, spec: VmSpec) -> None:
-        self._use(Chain(sandbox, cloned=True), template.vmm, template.folder)
+        self._use(Chain(sandbox, template.folder), template.vmm, template.folder)
         self.warning, self._record.spec, self._record.snapshot = template.warning, spec, None
         self._record.exact, self._record.exit_code = False, None
         if self.on_record:
@@ -154,11 +164,10 @@ class Machine:
         assert note
         if not (sandbox := self.sandbox):
             vmm = await asyncio.to_thread(choice.open_vmm, spec.vmm, Path(note.program))
-            folder, networks = paths.vms / note.vm, self._services.networks
-            if not (found := await adoption.adopt_vm(folder, vmm, spec.shape, networks)):
+            if not (sandbox := await self._take_over(note, vmm)):
                 return False
-            sandbox = Sandbox.adopted(*found, guest_key(spec.kernel), self._record.session)
-            self._use(Chain(sandbox), vmm, paths.templates / spec.template)
+            template = paths.templates / spec.template
+            self._use(Chain(sandbox, template), vmm, template)
         await self.thaw()  # after a suspend that failed
         if not sandbox.failure and await sandbox.vm.is_paused():
             await sandbox.vm.resume()
@@ -170,6 +179,22 @@ class Machine:
         self.egress.reset_lost_connections(sandbox)
         self.to_adopt = None
         return True
+
+    async def _take_over(self, note: RunningVm, vmm: Vmm) -> Sandbox | None:
+        spec, services, pager = self._record.spec, self._services, None
+        folder = self._storage.paths.vms / note.vm
+        async with contextlib.AsyncExitStack() as undo:
+            if note.loading:  # first, since the VMM may be waiting for a page
+                pager = Pager(services.page_servers, self._storage.store, note.loading, self._warn)
+                undo.push_async_callback(pager.close)
+                if not await pager.adopt(folder):
+                    return None
+            if not (found := await adoption.adopt_vm(folder, vmm, spec.shape, services.networks)):
+                return None
+            undo.pop_all()
+        sandbox = Sandbox.adopted(*found, guest_key(spec.kernel), self._record.session)
+        sandbox.pager = pager
+        return sandbox
 
     async def replace_process(self) -> bool:
         """False if the VM is past that, in which case it is gone."""
@@ -232,6 +257,8 @@ class Machine:
         if not self.sandbox:
             return
         await asyncio.to_thread(self._keep_images)
+        if self._vmm and loads_on_demand(self._vmm):
+            self._services.page_servers.prepare()
         if not self.is_frozen:
             # Not needed to resume, but it makes the disk whole on its own, for export.
             with contextlib.suppress(TimeoutError):
@@ -242,7 +269,7 @@ class Machine:
         if (template := self._template) and self._vmm and self._chain:
             self.put_on_record()  # first, so that no image is ever kept without a record
             self._storage.images.keep(template, self._vmm)
-            self._chain.build_on(lambda: self._storage.base_of(template))
+            self._chain.build_on(self._storage.base_of)
 
     async def freeze(self) -> None:
         if self.sandbox and not self.is_frozen:
@@ -285,8 +312,11 @@ class Machine:
         record.exact, self.on_record = bool(captured.meta.epoch), True
         return summary
 
+    def open(self, snapshot: str) -> contextlib.AbstractAsyncContextManager[Restorable]:
+        return restorable(self._storage, snapshot, self._services.page_servers, self.cache)
+
     async def restore(
-        self, source: Unpacked, saved: float, *, exact: bool, fork: bool = False
+        self, source: Restorable, saved: float, *, exact: bool, fork: bool = False
     ) -> Sandbox:
         """Replace the VM, if there is one. It is lost only once the new one answers."""
         record = self._record
@@ -295,7 +325,10 @@ class Machine:
                 "That snapshot is of an earlier kernel with this id.", "Fork it instead."
             )
         async with contextlib.AsyncExitStack() as undo:
-            sandbox = await source.start(self._services.networks, record.session, exact=exact)
+            frozen = self.sandbox.vm.process if self.sandbox and self.is_frozen else None
+            sandbox = await source.start(
+                self._services.networks, record.session, self._warn, exact=exact, frozen=frozen
+            )
             undo.push_async_callback(sandbox.destroy)
             self._on_vm(sandbox.vm.process)
             if gateway := await self.egress.prepare(sandbox, source.meta.names):
@@ -316,7 +349,8 @@ class Machine:
             setattr(record, name, value)
         await self.discard()
         self.on_record = True
-        self._use(Chain(sandbox, source.snapshot), source.vmm, None)
+        template = self._storage.paths.templates / record.spec.template
+        self._use(Chain(sandbox, template, source.snapshot), source.vmm, None)
         await self.egress.switch_to(gateway)
         return sandbox
 
@@ -344,4 +378,6 @@ class Machine:
         self.cache.clear()
         if self.sandbox:
             self.sandbox.let_go()
+            if self.sandbox.pager:
+                await self.sandbox.pager.close()
         await self.egress.switch_to(None)

@@ -13,6 +13,7 @@ from space_kernels.link.jupyter import Message
 from space_kernels.protocol.calls import ROLLBACK
 
 REWOUND, NOT_SAVED, PROFILE, FILES = "rewound", "not_saved", "profile", "files"
+MEMORY = "memory"
 _WHERE_IT_IS = (REWOUND, ROLLBACK)
 _SEARCHED = 4096  # an error ends a cell's output, so only the end of a message is read
 _NO_RESOLVER = b"Temporary failure in name resolution"

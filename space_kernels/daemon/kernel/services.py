@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from space_kernels.daemon.network import Networks
 from space_kernels.daemon.storage.cleanup import Cleanup
 from space_kernels.daemon.storage.user_storage import UserStorage
+from space_kernels.daemon.vm.pager import PageServers
 from space_kernels.daemon.workspace.local import Workspaces
 
 
@@ -14,3 +15,4 @@ class Services:
     cleanup: Cleanup
     networks: Networks
     workspaces: Workspaces
+    page_servers: PageServers

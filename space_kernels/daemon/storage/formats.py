@@ -119,6 +119,7 @@ class RunningVm(msgspec.Struct, frozen=True):
     paused: bool
     client: int | None  # the pid that is attached, or 0 if that is out of sight
     names: bytes
+    loading: str | None = None  # the snapshot that a page server may still be reading for it
 
 
 def checked_info(content: dict[str, Any]) -> dict[str, Any]:

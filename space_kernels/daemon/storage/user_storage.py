@@ -18,9 +18,11 @@ from space_kernels.daemon.storage.replication import PINS, Replication
 from space_kernels.egress.secret_store import SecretStore
 from space_kernels.errors import BadInput, NotFound, SpaceKernelsError
 from space_kernels.snapshots.bucket import Bucket
+from space_kernels.snapshots.files import Template
 from space_kernels.snapshots.mirror import Mirror
+from space_kernels.snapshots.pages import stamp
 from space_kernels.snapshots.settings import S3
-from space_kernels.snapshots.store import Store, Summary, Whole
+from space_kernels.snapshots.store import Store, Summary
 from space_kernels.snapshots.users import encode_user
 from space_kernels.vmm.base import DISK, MEMORY
 
@@ -133,12 +135,17 @@ class UserStorage:
         unsent = _of_kernels(store.unsent())
         return [s.id for s in unsent if not (s.kernel in ended and s.name in AUTOMATIC)]
 
-    def base_of(self, template: Path) -> str:
-        """A snapshot of the template's memory, for each clone's first diff to build on."""
-        store, name = self.store(writing=True), _TEMPLATE + template.name
+    def base_of(self, template: Path, cloned_from: str) -> str | None:
+        """A snapshot of the template's memory, for each clone's first diff to build on.
+
+        None if the template has been built again since it had the stamp `cloned_from`.
+        """
+        if stamp(template / MEMORY) != cloned_from:
+            return None
+        store, name = self.store(writing=True), f"{_TEMPLATE}{template.name} {cloned_from}"
         with self._base_lock:
             if not (found := [] if store.is_new() else store.list(name)):
-                memory = {MEMORY: Whole(template / MEMORY)}
+                memory = {MEMORY: Template(template / MEMORY)}
                 now = time.time()
                 found = [
                     store.save(

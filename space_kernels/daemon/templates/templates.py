@@ -21,6 +21,7 @@ from space_kernels.daemon.vm.sandbox import Sandbox
 from space_kernels.daemon.vm.setting import new_setting, remove_vm_folder
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.images.library import GuestKernel, Image, Library
+from space_kernels.snapshots.pages import stamp
 from space_kernels.vmm import base, host
 from space_kernels.vmm.choice import Choice, choose_vmm, jails_for
 from space_kernels.vmm.jail import Jails
@@ -101,8 +102,9 @@ class VmTemplate:
             disks = (self.folder / base.DISK, setting.folder / base.DISK)
             await run_to_its_end(lambda: files.copy_sparse(*disks))
             info = json.loads((self.folder / KERNEL_INFO).read_bytes())
+            origin = stamp(self.folder / base.MEMORY)
             vm = await self.vmm.restore(setting)
-            return Sandbox.cloned(vm, setting.namespace, guest_key(self.kernel), info)
+            return Sandbox.cloned(vm, setting.namespace, guest_key(self.kernel), info, origin)
 
 
 class VmTemplates:

@@ -33,8 +33,9 @@ from space_kernels.daemon.users import folders, permissions, profile_change
 from space_kernels.daemon.users.memory_budget import MemoryBudget
 from space_kernels.daemon.users.permissions import Caller
 from space_kernels.daemon.users.quotas import Quotas
+from space_kernels.daemon.vm.pager import PageServers
+from space_kernels.daemon.vm.restore import Restorable, restorable
 from space_kernels.daemon.vm.sandbox import Sandbox
-from space_kernels.daemon.vm.snapshot import Unpacked, unpacked
 from space_kernels.daemon.workspace.local import LocalWorkspaces
 from space_kernels.daemon.workspace.remote import RemoteWorkspaces
 from space_kernels.egress.decisions import Remedy
@@ -58,6 +59,7 @@ class Shared:
     pools: Pools
     networks: Networks
     memory: MemoryBudget
+    page_servers: PageServers
     on_event: Callable[[str | None, str, str], None]  # a user, a kernel and an action
 
 
@@ -89,7 +91,9 @@ class UserKernels:
         self.quotas = Quotas(shared.config, self.storage)
         self.cleanup = Cleanup(self.storage, self.quotas.snapshot_space)
         self.workspaces = LocalWorkspaces() if user is None else RemoteWorkspaces()
-        self._services = Services(self.storage, self.cleanup, shared.networks, self.workspaces)
+        self._services = Services(
+            self.storage, self.cleanup, shared.networks, self.workspaces, shared.page_servers
+        )
         self.cluster = Cluster(self, self._services)
         private = off_limits.private_folders(shared.paths)
         self._folders = folders.FolderPlanner(self.workspaces, private, shared=user is not None)
@@ -99,7 +103,7 @@ class UserKernels:
 
     def _in_use(self) -> Collection[str | None]:
         kernels = list(self.by_id.values())
-        parents = (kernel.machine.parent_snapshot for kernel in kernels)
+        parents = (each for kernel in kernels for each in kernel.machine.snapshots_needed)
         return [*self._wanted, *parents, *(kernel.record.snapshot for kernel in kernels)]
 
     def find(self, prefix: str) -> Kernel:
@@ -290,15 +294,17 @@ class UserKernels:
         parent = self.by_id.get(origin.kernel)
         cache = parent.machine.cache if parent and parent.resident else None
         owner = caller.uid if caller.user else parent.record.owner if parent else None
+        # Several forks share the pages of one decrypted copy.
+        servers = self._shared.page_servers if call.count == 1 else None
         with self._using(origin):
-            async with unpacked(self.storage, origin.id, cache) as source:
+            async with restorable(self.storage, origin.id, servers, cache) as source:
                 spec = self.cluster.host.localised(source.meta.spec)
                 if parent and parent.record.spec.template == spec.template:
                     spec = parent.record.spec  # with the rules that hold now
                 return await self._start_forks(source, spec, origin, call.count, owner)
 
     async def _start_forks(
-        self, source: Unpacked, spec: VmSpec, origin: Summary, count: int, owner: int | None
+        self, source: Restorable, spec: VmSpec, origin: Summary, count: int, owner: int | None
     ) -> list[Kernel]:
         forks: list[Kernel] = []
         try:

@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 from space_kernels.base.text import last_lines, printable
 from space_kernels.daemon.link.connection import Connection
 from space_kernels.daemon.link.offsets import AdoptedEndpoint, Offsets
+from space_kernels.daemon.vm.pager import Pager
 from space_kernels.daemon.vm.setting import remove_vm_folder
 from space_kernels.daemon.workspace.local import Files
 from space_kernels.errors import SpaceKernelsError
@@ -47,6 +48,8 @@ class Sandbox:
         self.vm, self.namespace = vm, namespace
         self._owner: Owner | None = None  # with none, the kernel's messages are ours
         self.files: Files | None = None
+        self.pager: Pager | None = None  # if its memory was loaded on demand
+        self.cloned_from: str | None = None  # the stamp of its template's memory
         self.session, self._key = "", b""
         self.kernel_info: dict[str, Any] = {}
         self.has_process = self._has_published = False
@@ -70,11 +73,12 @@ class Sandbox:
 
     @classmethod
     def cloned(
-        cls, vm: Vm, namespace: Namespace | None, key: bytes, kernel_info: dict[str, Any]
+        cls, vm: Vm, namespace: Namespace | None, key: bytes, info: dict[str, Any], origin: str
     ) -> "Sandbox":
-        """A template's. It has a kernel unless `kernel_info` is empty."""
+        """A template's. It has a kernel unless `info` is empty."""
         sandbox = cls(vm, namespace)
-        sandbox._key, sandbox.kernel_info, sandbox.has_process = key, kernel_info, bool(kernel_info)
+        sandbox._key, sandbox.kernel_info, sandbox.has_process = key, info, bool(info)
+        sandbox.cloned_from = origin
         return sandbox
 
     @classmethod
@@ -127,6 +131,8 @@ class Sandbox:
             files.close() if self.failure else files.pump()
 
     def _vm_exited(self) -> None:
+        if self.pager and self.pager.failure:
+            self._fail(self.pager.failure.cause, self.pager.failure.fix)
         cause = f"The VM stopped (status {self.vm.process.exited.result()})."
         self._fail(cause, "Run `space-kernels doctor` if this happens again.")
 
@@ -156,6 +162,8 @@ class Sandbox:
             await self.vm.process.kill()
         finally:
             self.vm.close()
+            if self.pager:
+                await self.pager.close()
             if self.namespace:
                 self.namespace.close()
             await remove_vm_folder(self.vm.process.folder)

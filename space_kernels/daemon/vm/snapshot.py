@@ -1,26 +1,20 @@
-"""Turns a frozen VM into a snapshot, and a snapshot into a VM."""
+"""Turns a frozen VM into a snapshot."""
 
-import asyncio
-import contextlib
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import msgspec
 
 from space_kernels.daemon.link.offsets import AdoptedEndpoint
-from space_kernels.daemon.network import Networks
 from space_kernels.daemon.storage import formats
 from space_kernels.daemon.storage.formats import SnapshotMeta, StreamState
-from space_kernels.daemon.storage.user_storage import UserStorage
-from space_kernels.daemon.vm.disk import Disk, restore_disk
-from space_kernels.daemon.vm.kernel_setup import guest_key
-from space_kernels.daemon.vm.memory_cache import Decrypted, MemoryCache, decrypt
+from space_kernels.daemon.vm.disk import Disk
 from space_kernels.daemon.vm.sandbox import Sandbox
-from space_kernels.daemon.vm.setting import new_setting
 from space_kernels.link.endpoint import HostEndpoint
+from space_kernels.snapshots.files import MemoryChanges
 from space_kernels.snapshots.store import (
-    Changes,
     NoSuchSnapshot,
     Source,
     Store,
@@ -28,9 +22,7 @@ from space_kernels.snapshots.store import (
     Unchanged,
     Whole,
 )
-from space_kernels.vmm import base, host
 from space_kernels.vmm.base import DISK, MEMORY, STATE
-from space_kernels.vmm.choice import jails_for
 
 
 @dataclass(frozen=True)
@@ -44,17 +36,18 @@ class Capture:
 class Chain:
     """Takes one VM's snapshots, each on top of the last."""
 
-    def __init__(
-        self, sandbox: Sandbox, restored_from: str | None = None, cloned: bool = False
-    ) -> None:
-        self.sandbox, self._vm, self._cloned = sandbox, sandbox.vm, cloned
+    def __init__(self, sandbox: Sandbox, template: Path, restored_from: str | None = None) -> None:
+        """`template` is the folder of the one that its kernel began as, which may be gone."""
+        self.sandbox, self._vm, self._template = sandbox, sandbox.vm, template
         self.parent = restored_from  # the snapshot that the VM's changes are counted from
         self.disk = Disk(sandbox, in_parent=restored_from is not None)
 
-    def build_on(self, template: Callable[[], str]) -> None:
-        """`template` gives a snapshot of the memory that a clone began with."""
-        if self._cloned and not self.parent and self._vm.writes_diffs:
-            self.parent = template()
+    def build_on(self, base_of: Callable[[Path, str], str | None]) -> None:
+        """`base_of` gives a snapshot of the memory that a clone began with."""
+        if (origin := self.sandbox.cloned_from) and not self.parent and self._vm.writes_diffs:
+            self.parent = base_of(self._template, origin)
+            if not self.parent:
+                self._vm.start_new_chain()
 
     async def capture(self, meta: SnapshotMeta, *, last: bool) -> Capture:
         """The VM must be frozen. After the `last` capture it will not run again."""
@@ -73,10 +66,13 @@ class Chain:
     def save(self, store: Store, captured: Capture, kernel: str, name: str | None) -> Summary:
         vm = self._vm
         try:
-            is_diff = vm.complete_capture()
+            # KVM counts the first read of a page that a page server gave it as a write.
+            path, has_reads = vm.captured.memory.path, self.sandbox.pager is not None
+            diff = MemoryChanges(path, self._template / MEMORY, has_reads)
+            memory = diff if vm.complete_capture() else Whole(path)
             sources: dict[str, Source] = {
                 STATE: Whole(vm.captured.state.path),
-                MEMORY: (Changes if is_diff else Whole)(vm.captured.memory.path),
+                MEMORY: memory,
                 DISK: captured.disk,
             }
             summary = store.save(
@@ -114,66 +110,3 @@ def _streams(link: HostEndpoint) -> list[StreamState]:
         )
         for out, in_ in zip(link.senders, link.receivers, strict=True)
     ]
-
-
-def _endpoint(meta: SnapshotMeta) -> HostEndpoint:
-    link = HostEndpoint()
-    link.epoch = meta.epoch
-    for state, out, in_ in zip(meta.streams, link.senders, link.receivers, strict=True):
-        out.acknowledged = out.sent = state.acknowledged
-        out.backlog += state.backlog
-        in_.acknowledged, in_.received = state.granted, state.received
-        in_.inbox += state.inbox
-    return link
-
-
-class Unpacked:
-    """A snapshot's memory and devices, decrypted into RAM. Its VMs share the pages."""
-
-    def __init__(self, storage: UserStorage, snapshot: str, earlier: Decrypted | None) -> None:
-        self._storage, self._store, self.snapshot = storage, storage.store(), snapshot
-        self.meta = formats.decode(self._store.meta(snapshot), SnapshotMeta)
-        profile = self.meta.spec.profile
-        config = storage.config()
-        self.vmm = storage.images.vmm_for(self.meta.spec, config)
-        self._jails = jails_for(config, storage.paths, self.vmm)
-        self._images = storage.images.folder(self.meta.spec)
-        host.require_memory(profile.memory, host.available_memory(), profile.name)
-        jailed = self._jails and self._jails.jailer
-        mount_point = storage.paths.state / "ram" if jailed else None
-        self.decrypted = decrypt(self._store, snapshot, mount_point, earlier)
-
-    async def start(self, networks: Networks, session: str, *, exact: bool) -> Sandbox:
-        """With `exact`, the link carries on from the snapshot. Otherwise it starts a new epoch."""
-        spec = self.meta.spec
-        vms, ram = self._storage.paths.vms, self.decrypted.ram
-        async with new_setting(vms, spec.shape, networks, self._jails, ram=ram) as setting:
-            folder = setting.folder
-            for name in base.READ_ONLY_DISKS:
-                (folder / name).symlink_to(self._images / name)
-            ram.link_into(folder)
-            await asyncio.to_thread(restore_disk, self._store, self.snapshot, folder)
-            link = _endpoint(self.meta) if exact and self.meta.epoch else HostEndpoint()
-            vm = await self.vmm.restore(setting)
-        self.decrypted.vms.append(vm.process)
-        return Sandbox.restored(vm, setting.namespace, guest_key(spec.kernel), session, link)
-
-
-@contextlib.asynccontextmanager
-async def unpacked(
-    storage: UserStorage, snapshot: str, cache: MemoryCache | None = None
-) -> AsyncIterator[Unpacked]:
-    earlier = cache.take() if cache else None
-    try:
-        source = await asyncio.to_thread(Unpacked, storage, snapshot, earlier)
-    except Exception:
-        if earlier:
-            earlier.close_soon()
-        raise
-    try:
-        yield source
-    finally:
-        if cache:
-            cache.put(source.decrypted)
-        else:
-            source.decrypted.close_soon()

@@ -5,6 +5,7 @@ import random
 from dataclasses import dataclass
 
 FAULTS = ("daemon", "vmm", "agent", "client", "link", "disk")
+WITH_PAGER = (*FAULTS, "pager")  # only Firecracker has a page server
 WITHOUT_SNAPSHOTS = ("nothing", "start")
 OPERATIONS = (*WITHOUT_SNAPSHOTS, "checkpoint", "suspend", "pause", "fork")
 
@@ -24,9 +25,9 @@ def _dealt(cards, chance):
         yield from chance.sample(cards, len(cards))
 
 
-def plan(seed, count, operations):
+def plan(seed, count, operations, faults=FAULTS):
     chance = random.Random(seed)
-    pairs = zip(_dealt(FAULTS, chance), _dealt(operations, chance), strict=True)
+    pairs = zip(_dealt(faults, chance), _dealt(operations, chance), strict=True)
     return [
         Round(*pair, chance.random() < 0.5, chance.random(), chance.random() < 0.5)
         for pair in itertools.islice(pairs, count)

@@ -17,12 +17,13 @@ from pathlib import Path
 
 from space_kernels import SpaceKernelsError
 from space_kernels.provisioner import launch_request
-from tests.end_to_end.faults.plan import OPERATIONS, WITHOUT_SNAPSHOTS, plan
+from tests.end_to_end.faults.plan import FAULTS, OPERATIONS, WITH_PAGER, WITHOUT_SNAPSHOTS, plan
 from tests.end_to_end.faults.small_disk import host_on_small_disk
 from tests.end_to_end.faults.subject import Subject
 from tests.end_to_end.load.census import processes_in
 from tests.support.events import wait_for_exit
 from tests.support.notebook import PATIENCE, attach
+from tests.support.pager import kill_servers
 
 FIRST_GUESS_SECONDS = 0.3
 
@@ -89,6 +90,8 @@ class Run(contextlib.ExitStack):
                 self.host.fill()
             case "client":
                 subject.kill_client()
+            case "pager":
+                return kill_servers(self.host)
             case "link":
                 return self.call("cut_any_link", subject)
             case "agent":
@@ -114,13 +117,16 @@ class Run(contextlib.ExitStack):
 
     def play(self, number, round_):
         subject, end = self.subjects[round_.lasting], self.folder / f"end-{number}"
+        if round_.fault == "pager":  # so that the cell runs in a VM that is still loading
+            self.call("suspend", subject)
+            subject.value_saved = subject.value_now
         cell = subject.begin_cell(number)
         operation = self.thread.submit(self.operate, round_.operation, subject, number)
         time.sleep(round_.moment * self.seconds[round_.operation])
         self.tally["struck" if self.strike(round_.fault, subject) else "missed"] += 1
         if error := operation.exception(PATIENCE):
             assert isinstance(error, SpaceKernelsError), error
-            assert round_.fault != "link", error
+            assert round_.fault not in ("link", "pager"), error
             print("  refused:", error.cause, flush=True)
         if round_.fault == "disk":
             time.sleep(round_.moment)  # for the guest to run into it too
@@ -191,7 +197,10 @@ class Run(contextlib.ExitStack):
 
 
 def main(lane, seed, count):
-    rounds = plan(int(seed), int(count), WITHOUT_SNAPSHOTS if lane == "process" else OPERATIONS)
+    operations = WITHOUT_SNAPSHOTS if lane == "process" else OPERATIONS
+    rounds = plan(
+        int(seed), int(count), operations, WITH_PAGER if lane == "firecracker" else FAULTS
+    )
     with host_on_small_disk(lane) as host, tempfile.TemporaryDirectory() as folder:
         try:
             with Run(host, Path(folder)) as run:

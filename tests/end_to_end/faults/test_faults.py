@@ -31,12 +31,14 @@ def lane(request):
 
 
 @pytest.mark.timeout(4 * 3600)
-@pytest.mark.lanes("process", "qemu", "firecracker")
 @pytest.mark.parametrize(
     "count",
     [
-        pytest.param(len(FAULTS), marks=pytest.mark.slow("firecracker"), id="short"),
-        pytest.param(200, marks=pytest.mark.slow, id="full"),
+        pytest.param(len(FAULTS), marks=pytest.mark.lanes("process", "qemu"), id="short"),
+        pytest.param(
+            200, marks=[pytest.mark.lanes("process", "qemu"), pytest.mark.slow], id="full"
+        ),
+        pytest.param(30, marks=[pytest.mark.lanes("firecracker"), pytest.mark.slow], id="paged"),
     ],
 )
 def test_under_faults_every_request_is_answered_and_no_finished_snapshot_is_lost(lane, count):

@@ -260,7 +260,8 @@ def test_a_withdrawn_key_or_a_damaged_chunk_is_refused_and_destroys_nothing(host
     chunks = set((host.home / "store/chunks").iterdir())
     host.do("suspend", notebook)
     key = host.home / "snapshot.key"
-    new_chunk = (set((host.home / "store/chunks").iterdir()) - chunks).pop()
+    # The smallest holds its record, without which no resume begins.
+    new_chunk = min(set((host.home / "store/chunks").iterdir()) - chunks, key=os.path.getsize)
 
     old_key = key.read_bytes()
     assert host.cli("key", "rotate").returncode == 0

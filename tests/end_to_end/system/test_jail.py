@@ -57,7 +57,7 @@ class Seen:
 def test_each_vm_has_its_own_uid_root_network_and_limits_and_leaves_nothing(system, ada):
     kernel = ada.start()
     kernel.run("x = 41")
-    (fork_id,) = kernel.do("fork", count=1)
+    fork_id, _ = kernel.do("fork", count=2)  # which share one decrypted memory
     fork = ada.attach(fork_id)
     assert fork.value("x + 1") == 42
 

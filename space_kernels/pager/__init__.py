@@ -1,0 +1,1 @@
+"""The page server, which gives a resumed VM its memory as it is touched."""
