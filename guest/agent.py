@@ -10,9 +10,9 @@ import os
 import signal
 from typing import Any
 
-from guest.channels import Channels
+from guest.channels import CONNECTION_FILE, Channels
 from guest.connections import Probes
-from guest.kernel_process import KernelProcess
+from guest.kernel_process import KernelProcess, Standby
 from guest.loop import Loop
 from guest.microvm import MicroVm
 from guest.transport import Transport
@@ -28,6 +28,7 @@ class Agent:
         self._loop, self._link = Loop(), GuestEndpoint(self._began_epoch)
         self.transport = Transport(self._loop, self._link, self._take_messages)
         self._kernel: KernelProcess | None = None
+        self._standby: Standby | None = None
         self._channels: Channels | None = None
         self._exit: dict[str, Any] | None = None
         self._probes = Probes()
@@ -85,7 +86,10 @@ class Agent:
                 self._machine.set_zone(*order.pop("zone"))
             if "show" in order:  # these three ride on other orders, to save round trips
                 self._folders.show(**order.pop("show"))
-            if (op := order.pop("op")) != "launcher":
+            if (op := order.pop("op")) == "standby":  # it answers, once it has imported
+                argv = self._filled_in(order.pop("argv"))
+                self._standby = Standby(self._loop, self._machine, argv, ready=reply, **order)
+            elif op != "launcher":
                 getattr(self, "_do_" + op)(**order)
                 reply({})
             elif self._kernel:  # the launcher answers, once it has done its part
@@ -98,22 +102,28 @@ class Agent:
     def _do_nothing(self) -> None:
         """It only carries what rides on any order."""
 
+    def _filled_in(self, argv: list[str]) -> list[str]:
+        file, launcher = self._machine.run_folder / CONNECTION_FILE, self._machine.launcher
+        return [
+            word.replace("{connection_file}", str(file)).replace("{launcher}", str(launcher))
+            for word in argv
+        ]
+
     def _do_start(self, argv: list[str], env: dict[str, str], key: str) -> None:
         if self._kernel:
             raise RuntimeError("a kernel is already running")
         channels = Channels(self._loop, self._link, self._machine.run_folder, key)
-        argv = [
-            word.replace("{connection_file}", str(channels.connection_file)).replace(
-                "{launcher}", str(self._machine.launcher)
-            )
-            for word in argv
-        ]
+        argv = self._filled_in(argv)
         try:
-            self._kernel = KernelProcess(self._loop, self._machine, argv, env)
+            self._kernel = KernelProcess(self._loop, self._machine, argv, env, self._standby)
         except Exception:
             channels.close()
             raise
         self._channels, self._exit = channels, None
+
+    def _do_check_standby(self, modules: list[str] | None) -> None:
+        if self._standby:
+            self._standby.end_unless_it_has(modules)
 
     def _do_signal(self, number: int) -> None:
         if self._kernel:
@@ -139,14 +149,16 @@ class Agent:
         os.read(self._signals, 4096)
         with contextlib.suppress(ChildProcessError):
             while (child := os.waitpid(-1, os.WNOHANG))[0]:  # process 1 inherits every orphan
-                if self._kernel and child[0] == self._kernel.process.pid:
+                if self._kernel and child[0] == self._kernel.pid:
                     self._kernel_exited(os.waitstatus_to_exitcode(child[1]))
+                elif self._standby and child[0] == self._standby.pid:
+                    self._standby.close(os.waitstatus_to_exitcode(child[1]))
+                    self._standby = None
 
     def _kernel_exited(self, code: int) -> None:
         assert self._kernel and self._channels
-        self._kernel.process.returncode = code
         self._machine.end_strays()
         self._channels.close()
-        self._exit = {"event": "exited", "code": code, "output": self._kernel.close()}
+        self._exit = {"event": "exited", "code": code, "output": self._kernel.close(code)}
         self._report_exit()
         self._kernel = self._channels = None

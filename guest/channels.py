@@ -12,6 +12,7 @@ from space_kernels.link.endpoint import GuestEndpoint
 from space_kernels.link.jupyter import Message, too_large_notice
 from space_kernels.link.streams import MessageTooLargeError, Stream
 
+CONNECTION_FILE = "kernel.json"
 _PORTS = {"shell": 1, "iopub": 2, "stdin": 3, "control": 4, "hb": 5}
 _STREAMS = (Stream.CONTROL, Stream.STDIN, Stream.SHELL, Stream.IOPUB)
 # Past this, output waits in the kernel's memory and not in the agent's.
@@ -24,11 +25,10 @@ class Channels:
     def __init__(self, loop: Loop, link: GuestEndpoint, folder: Path, key: str) -> None:
         self._link = link
         self._held: set[Stream] = set()
-        self.connection_file = folder / "kernel.json"
         address = f"{folder}/kernel"
         ports = {f"{name}_port": port for name, port in _PORTS.items()}
         info = {"transport": "ipc", "ip": address, "key": key, "signature_scheme": "hmac-sha256"}
-        self.connection_file.write_text(json.dumps(info | ports))
+        (folder / CONNECTION_FILE).write_text(json.dumps(info | ports))
         self._sockets = {
             stream: KernelSocket(
                 loop,

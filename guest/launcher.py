@@ -25,10 +25,15 @@ import uuid
 from typing import Any
 
 
-def preload(app: Any, modules: list[str], optional: bool) -> None:
+def _load(preloaded: Any, modules: list[str], optional: bool) -> None:
     names = [name for name in modules if not optional or importlib.util.find_spec(name)]
-    app.preloaded = _beside_this_file("preloaded.py").Preloaded()
-    app.preloaded.load([*names, *(["matplotlib.pyplot"] if "matplotlib" in names else [])])
+    preloaded.load([*names, *(["matplotlib.pyplot"] if "matplotlib" in names else [])])
+
+
+def preload(app: Any, modules: list[str], optional: bool) -> None:
+    app.preloaded = app.preloaded or _beside_this_file("preloaded.py").Preloaded(app.mark)
+    with app.shell.builtin_trap:  # as in a cell: pandas calls get_ipython to choose its layout
+        _load(app.preloaded, modules, optional)
     with contextlib.suppress(ImportError):
         importlib.import_module("psutil")  # or ipykernel would, while it shuts down
     if "matplotlib.pyplot" in sys.modules:
@@ -117,6 +122,7 @@ def serve(app: Any, line: socket.socket, main_loop: Any) -> None:
             main_loop.add_callback(answer, app, line, order)
         else:
             answer(app, line, order)
+    os._exit(1)  # the agent is gone
 
 
 def answer(app: Any, line: socket.socket, order: dict[str, Any]) -> None:
@@ -147,8 +153,23 @@ def finish_control(app: Any) -> None:
         thread.join()
 
 
+def stand_by(line: socket.socket, mark: str) -> tuple[socket.socket, Any]:
+    """Returns in each kernel that is forked from this process, with its line and its modules."""
+    standby = _beside_this_file("standby.py").Standby(mark)
+    modules, preloaded = json.loads(line.recv(2**17))["modules"], None
+    if modules and standby.may_preload:
+        preloaded = _beside_this_file("preloaded.py").Preloaded(mark)
+        with standby.as_in_a_kernel():
+            _load(preloaded, [*modules, "psutil"], optional=True)
+        preloaded.watch()
+    return standby.serve(line), preloaded
+
+
 def main() -> None:
     line = socket.socket(fileno=int(os.environ.pop("SPACE_LAUNCHER_FD")))
+    mark, preloaded = os.environ.pop("SPACE_PRELOAD_MARK"), None
+    if os.environ.pop("SPACE_STANDBY", None):
+        line, preloaded = stand_by(line, mark)
     line.set_inheritable(False)
 
     class App(importlib.import_module("ipykernel.kernelapp").IPKernelApp):  # type: ignore[misc]
@@ -160,7 +181,9 @@ def main() -> None:
     # The guest's clock can run on through a pause, which would time out a flush and say so.
     importlib.import_module("ipykernel.iostream").OutStream.flush_timeout = 10**9
     app = App.instance()
-    app.initialize([*sys.argv[1:], "--HistoryManager.hist_file=:memory:"])
+    with preloaded.kernel_starting() if preloaded else contextlib.nullcontext():
+        app.initialize([*sys.argv[1:], "--HistoryManager.hist_file=:memory:"])
+    app.mark, app.preloaded = mark, preloaded
     atexit.register(finish_control, app)  # the last to be registered is the first to run
     with contextlib.suppress(Exception):  # it only saves time, and any version may be there
         trim_overhead(app)

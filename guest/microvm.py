@@ -21,6 +21,7 @@ from guest.mounting import MS_NOATIME, MS_RDONLY, bind, libc, mount
 ROOT = "/mnt/root"
 DISK = "/mnt/disk"
 _CGROUP = Path("/sys/fs/cgroup/kernel")
+_RUNNING, _STANDBY = _CGROUP / "running", _CGROUP / "standby"
 _AGENT_MEMORY = 48 * 2**20
 _MOST_TASKS = 4096
 _RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
@@ -68,8 +69,14 @@ def _mount_everything() -> None:
         bind(shared, ROOT + shared)
 
 
-def _enter_image() -> None:
-    (_CGROUP / "cgroup.procs").write_text("0")
+def _place(pid: int, cgroup: Path) -> None:
+    (cgroup / "cgroup.procs").write_text(str(pid))
+    # When memory runs out, the standby is the first to go.
+    Path(f"/proc/{pid}/oom_score_adj").write_text("1000" if cgroup == _STANDBY else "0")
+
+
+def _enter_image(cgroup: Path) -> None:
+    _place(os.getpid(), cgroup)
     os.setpriority(os.PRIO_PROCESS, 0, 0)
     os.chroot(ROOT)
     os.chdir("/")
@@ -83,20 +90,23 @@ class MicroVm:
     def __init__(self) -> None:
         _mount_everything()
         self._zone: tuple[str, str] | None = None
-        for name in (self.launcher.name, "preloaded.py"):
+        for name in (self.launcher.name, "preloaded.py", "standby.py"):
             shutil.copy(Path(__file__).with_name(name), self.run_folder)
         socket.sethostname("space")
         _ip("link", "set", "lo", "up")  # the debugger and forked children need it
 
         # The agent must still answer when a cell takes all the memory, processes or CPUs.
         (_CGROUP.parent / "cgroup.subtree_control").write_text("+memory +pids +cpu")
-        _CGROUP.mkdir()
+        _RUNNING.mkdir(parents=True)
+        _STANDBY.mkdir()
+        (_CGROUP / "cgroup.subtree_control").write_text("+memory")
         available = Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]
-        (_CGROUP / "memory.max").write_text(str(int(available) * 1024 - _AGENT_MEMORY))
+        for cgroup in (_CGROUP, _RUNNING):  # programs look for the limit in their own
+            (cgroup / "memory.max").write_text(str(int(available) * 1024 - _AGENT_MEMORY))
         (_CGROUP / "pids.max").write_text(str(_MOST_TASKS))
 
     def spawn(
-        self, argv: list[str], env: dict[str, str], output: int, keep: int
+        self, argv: list[str], env: dict[str, str], output: int, keep: int, *, as_standby: bool
     ) -> subprocess.Popen[bytes]:
         """Start the kernel as a group leader, with `output` as its stdout and stderr."""
         return subprocess.Popen(
@@ -107,16 +117,21 @@ class MicroVm:
             stderr=output,
             pass_fds=[keep],
             start_new_session=True,
-            preexec_fn=_enter_image,
+            preexec_fn=lambda: _enter_image(_STANDBY if as_standby else _RUNNING),
         )
+
+    def take_as_kernel(self, pid: int) -> None:
+        """For a fork of the standby."""
+        with contextlib.suppress(ProcessLookupError):
+            _place(pid, _RUNNING)
 
     def end_strays(self) -> None:
         """End whatever the last kernel left running."""
-        (_CGROUP / "cgroup.kill").write_text("1")
+        (_RUNNING / "cgroup.kill").write_text("1")
 
     def watch_memory(self, loop: Loop, on_kill: Callable[[], None]) -> None:
         """Call `on_kill` when a process is killed for want of memory."""
-        events = os.open(_CGROUP / "memory.events", os.O_RDONLY)
+        events = os.open(_RUNNING / "memory.events", os.O_RDONLY)
         seen = 0
 
         def check() -> None:
@@ -134,7 +149,7 @@ class MicroVm:
     ) -> tuple[FuseSession, Folders]:
         """Make the host's folders ready to be shown. `send` passes a call to the host."""
         session = FuseSession(send, Path(DISK, "spare"))
-        processes = _CGROUP / "cgroup.procs"
+        processes = _RUNNING / "cgroup.procs"
         return session, Folders(loop, session, ROOT, lambda: processes.read_text().split())
 
     def join_network(

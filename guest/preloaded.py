@@ -10,12 +10,13 @@ Like the launcher, this file runs alone, on the image's Python.
 from __future__ import annotations
 
 import builtins
+import contextlib
 import importlib
 import inspect
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder
 from typing import Any, NamedTuple
 
@@ -59,10 +60,6 @@ def _ahead(name: str) -> str:
     return f"{name} was imported before this kernel started (see `preload` in its profile)"
 
 
-def _say(text: str) -> None:
-    print(text, file=sys.stderr)
-
-
 class Package(NamedTuple):
     """A top-level module, as it was loaded."""
 
@@ -87,7 +84,9 @@ class Package(NamedTuple):
 
 
 class Preloaded:
-    def __init__(self) -> None:
+    def __init__(self, mark: str) -> None:
+        """The file `mark` is made when a restart has to preload nothing."""
+        self._mark = mark
         self._before = {_top(name) for name in sys.modules}
         self._is_recording = False
         self._imports: dict[str, set[str]] = defaultdict(set)  # by the package that made them
@@ -153,6 +152,20 @@ class Preloaded:
         self._absent = {n for n in asked if n and n not in sys.modules and not _origin(n)}
         self._unused = {name: Package.of(name, each) for name, each in files.items()}
 
+    @contextlib.contextmanager
+    def kernel_starting(self) -> Iterator[None]:
+        """What ipykernel imports and sets as it starts is there in a local kernel too."""
+        before = set(map(_top, sys.modules))
+        yield
+        self._before |= set(map(_top, list(sys.modules))) - before
+        self._environ = dict(os.environ)
+
+    def _say(self, text: str) -> None:
+        """Each of these texts offers a restart as the way out."""
+        with contextlib.suppress(OSError):
+            os.mknod(self._mark)
+        print(text, file=sys.stderr)
+
     def _needed_by(self, name: str) -> list[str]:
         """It, and the packages that its import would be the first to load."""
         found = [name]
@@ -177,7 +190,7 @@ class Preloaded:
                 text = f"{_ahead(each)}, and has since been {change}. {_RESTART}"
                 if name not in self._refused:  # in case its importer carries on without it
                     self._refused.add(name)
-                    _say(text)
+                    self._say(text)
                 gone = each == name and change == "uninstalled"
                 raise (ModuleNotFoundError if gone else ImportError)(text, name=each)
         used = [each for each in packages if each not in changes]
@@ -199,7 +212,7 @@ class Preloaded:
         missed.update((n, "installed") for n in sorted(asked & self._absent) if _origin(n))
         if missed:
             since = ", and ".join(f"{each} has been {change}" for each, change in missed.items())
-            _say(f"{_ahead(name)}, so it does not know that {since}. {_RESTART}")
+            self._say(f"{_ahead(name)}, so it does not know that {since}. {_RESTART}")
         read = {variable for each in used for variable in self._reads.get(each, ())}
         prefixes = tuple(prefix for each in used for prefix in _READ_NATIVELY.get(each, ()))
         if not (read or prefixes):
@@ -207,7 +220,7 @@ class Preloaded:
         changed = {variable for variable, _ in os.environ.items() ^ self._environ.items()}
         late = {v for v in changed if v in read or v.startswith(prefixes)}.difference(_FOLLOWED)
         if late:
-            _say(
+            self._say(
                 f"{_ahead(name)}, so it has not seen {', '.join(sorted(late))}. Set that in the "
                 "profile's `env`, or restart the kernel: nothing is preloaded then."
             )

@@ -90,6 +90,8 @@ class PlainTemplate:
         sandbox = Sandbox(PlainVm(Process([sys.executable, "-P", AGENT], folder)))
         try:
             startup = KernelSetup(sandbox, self.kernel, self.profile)
+            if self.profile.name == "standby":  # each start here would pay for one
+                await startup.start_standby()
             await startup.start()
             await startup.preload()
             await startup.settle()

@@ -13,14 +13,14 @@ import guest
 from guest.agent import Agent
 from space_kernels.vmm.base import LINK_SOCKET
 
-PR_SET_PDEATHSIG = 1
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 class PlainMachine:
     run_folder = Path.cwd()
     launcher = Path(guest.__file__).with_name("launcher.py")
 
-    def spawn(self, argv, env, output, keep):
+    def spawn(self, argv, env, output, keep, as_standby):
         return subprocess.Popen(
             argv,
             env={"HOME": str(self.run_folder), **env},
@@ -36,7 +36,7 @@ class PlainMachine:
         pass
 
     end_strays = watch_memory = set_clock = add_entropy = flush_disk = _leave_the_host_alone
-    set_zone = _leave_the_host_alone
+    set_zone = take_as_kernel = _leave_the_host_alone
     begin_epoch = wake = tend = show = _leave_the_host_alone  # it is in the real folder
 
     def open_folders(self, loop, send):
@@ -44,6 +44,7 @@ class PlainMachine:
 
 
 if __name__ == "__main__":
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)  # as process 1 is
     agent = Agent(PlainMachine())
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(LINK_SOCKET)

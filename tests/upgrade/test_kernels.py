@@ -163,5 +163,8 @@ def test_a_running_cell_and_its_old_client_outlast_the_upgrade_of_the_daemon(
         old("manager.interrupt_kernel()")
         assert notebook.finish(request).error == "KeyboardInterrupt"
 
+        old("manager.restart_kernel()")
+        assert notebook.value("'x' in dir()") is False
+
     old("manager.shutdown_kernel()")
     assert upgraded.client.call("list") == []

@@ -209,8 +209,7 @@ class Machine:
             log.warning("Kernel %s gets a new VM: %s", self._record.id, error.cause)
             await self.discard()
             return False
-        await self._setup(sandbox).start()
-        await self._setup(sandbox).individualise()
+        await self._setup(sandbox).restart()
         return True
 
     async def claim(self, launch: Launch, *, first: bool) -> None:

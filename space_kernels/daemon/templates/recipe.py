@@ -78,6 +78,7 @@ async def boot_and_save(
         if network:
             await sandbox.order("network", **network)
         setup = KernelSetup(sandbox, kernel, profile)
+        await setup.start_standby()
         await setup.start()
         await setup.warm_up()
         await sandbox.order("flush")

@@ -1,5 +1,7 @@
 """The steps that take a guest's kernel from nothing to a user's own: start, warm, clone, claim."""
 
+import itertools
+import logging
 import os
 import secrets
 from collections.abc import Mapping, Sequence
@@ -25,6 +27,10 @@ _FIRST_USES = (
 )
 # Python rewrites the bytecode that it has run a few times. Here all clones share those pages.
 _CELLS_IN_TEMPLATE = 12
+# A standby imports with no kernel around it, and then forks. These are known to bear both, where
+# another package may look for the notebook, keep sys.stdout or start a thread.
+_FIT_FOR_STANDBY = ("numpy", "pandas", "matplotlib")
+log = logging.getLogger(__name__)
 
 
 def guest_key(kernel: GuestKernel) -> bytes:
@@ -56,6 +62,14 @@ def in_zone(zone: Zone | None) -> dict[str, Any]:
     return {"zone": [zone.name, zone.data]} if zone else {}
 
 
+def standby_modules(profile: Profile) -> list[str] | None:
+    """What the process that kernels are forked from imports. None if there is to be none."""
+    if profile.env.get("PYTHONHASHSEED") == "random":  # a fork has its parent's
+        return None
+    modules = DEFAULT_PRELOAD if profile.preload is None else profile.preload
+    return list(itertools.takewhile(_FIT_FOR_STANDBY.__contains__, modules))  # order can matter
+
+
 class KernelSetup:
     def __init__(self, sandbox: Sandbox, kernel: GuestKernel, profile: Profile) -> None:
         self._sandbox, self._kernel, self._profile = sandbox, kernel, profile
@@ -67,9 +81,28 @@ class KernelSetup:
         if languages.can_be_cloned(self._kernel):
             await self._start(HOME, {})
 
+    async def restart(self) -> None:
+        """For a guest whose kernel has exited."""
+        # An older agent has no standby. It answers with an error, which nobody awaits.
+        self._sandbox.post("check_standby", modules=standby_modules(self._profile))
+        await self.start()
+        await self.individualise()
+
+    async def start_standby(self) -> None:
+        """Before the first kernel, which is then a fork too, and so shares its memory."""
+        if self._has_launcher and (modules := standby_modules(self._profile)) is not None:
+            argv, env = languages.command(self._kernel, HOME), self._environment
+            try:
+                await self._sandbox.order("standby", argv=argv, env=env, modules=modules)
+            except GuestError:
+                log.info("Restarts of profile %s will start a new Python", self._profile.name)
+
+    @property
+    def _environment(self) -> dict[str, str]:
+        return {**_BASE_ENVIRONMENT, **self._kernel.env, **self._profile.env}
+
     async def _start(self, cwd: str, extra_env: Mapping[str, str]) -> None:
-        env = {**_BASE_ENVIRONMENT, **self._kernel.env, **self._profile.env, **extra_env}
-        argv = languages.command(self._kernel, cwd)
+        argv, env = languages.command(self._kernel, cwd), {**self._environment, **extra_env}
         await self._sandbox.start_process(argv, env, guest_key(self._kernel))
 
     async def _run(self, code: str, *, may_fail: bool = False, silent: bool = True) -> None:
