@@ -36,6 +36,8 @@ class Agent:
             self._loop, lambda call: self._link.send(Stream.FILES, call)
         )
         machine.watch_memory(self._loop, lambda: self._say({"event": "out_of_memory"}))
+        self._disk = machine.disk
+        self._disk.watch(self._loop)
 
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -46,7 +48,7 @@ class Agent:
         while True:
             waits = [self._files.tend(), self._channels.tend() if self._channels else None]
             self.transport.flush()
-            waits.append(self._probes.tend())
+            waits += self._probes.tend(), self._disk.tend()
             self._loop.turn(min((each for each in waits if each is not None), default=None))
 
     def _take_messages(self) -> None:
@@ -79,6 +81,8 @@ class Agent:
             self._say({"id": number, **answer})
 
         try:
+            if not order["op"].startswith("disk_"):
+                self._disk.release()
             if "now" in order:
                 self._machine.set_clock(order.pop("now"))
                 self._files.wake()
@@ -90,8 +94,7 @@ class Agent:
                 argv = self._filled_in(order.pop("argv"))
                 self._standby = Standby(self._loop, self._machine, argv, ready=reply, **order)
             elif op != "launcher":
-                getattr(self, "_do_" + op)(**order)
-                reply({})
+                reply(getattr(self, "_do_" + op)(**order) or {})
             elif self._kernel:  # the launcher answers, once it has done its part
                 self._kernel.tell_launcher(reply=reply, **order)
             else:
@@ -143,7 +146,22 @@ class Agent:
         (self._machine.run_folder / "pip.conf").write_text(settings)
 
     def _do_flush(self) -> None:
-        self._machine.flush_disk()
+        self._disk.flush()
+
+    def _do_disk_hold(self) -> None:
+        self._disk.hold()
+
+    def _do_disk_report(self) -> dict[str, Any]:
+        return self._disk.report()
+
+    def _do_disk_forget(self, number: int) -> None:
+        self._disk.forget(number)
+
+    def _do_memory_report(self) -> dict[str, int]:
+        return self._machine.freed_memory.report()
+
+    def _do_memory_forget(self) -> None:
+        self._machine.freed_memory.forget()
 
     def _reap(self) -> None:
         os.read(self._signals, 4096)

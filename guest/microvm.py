@@ -13,10 +13,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from guest import loopback, time_zone, trust
+from guest.disk import Disk
 from guest.folders import Folders
+from guest.freed_memory import FreedMemory
 from guest.loop import Loop
 from guest.mount.session import FuseSession
-from guest.mounting import MS_NOATIME, MS_RDONLY, bind, libc, mount
+from guest.mounting import MS_NOATIME, MS_RDONLY, TRACING, bind, mount
 
 ROOT = "/mnt/root"
 DISK = "/mnt/disk"
@@ -53,6 +55,7 @@ def _mount_everything() -> None:
     os.symlink("/proc/self/fd", "/dev/fd")
 
     mount("mnt", "/mnt", "tmpfs")
+    mount("tracing", str(TRACING), "tracefs")
     mount("/dev/vdb", "/mnt/image", "squashfs", flags=MS_RDONLY)
     mount("/dev/vdc", DISK, "ext4", "noinit_itable,no_prefetch_block_bitmaps", MS_NOATIME)
     os.mkdir(f"{DISK}/root")
@@ -100,6 +103,7 @@ class MicroVm:
         _RUNNING.mkdir(parents=True)
         _STANDBY.mkdir()
         (_CGROUP / "cgroup.subtree_control").write_text("+memory")
+        self.disk, self.freed_memory = Disk(DISK, _CGROUP), FreedMemory(_CGROUP)
         available = Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]
         for cgroup in (_CGROUP, _RUNNING):  # programs look for the limit in their own
             (cgroup / "memory.max").write_text(str(int(available) * 1024 - _AGENT_MEMORY))
@@ -187,8 +191,3 @@ class MicroVm:
             credited = struct.pack("ii", 8 * len(entropy), len(entropy)) + entropy
             fcntl.ioctl(pool, _RNDADDENTROPY, credited)
             fcntl.ioctl(pool, _RNDRESEEDCRNG)
-
-    def flush_disk(self) -> None:
-        disk = os.open(DISK, os.O_RDONLY)
-        libc.syncfs(disk)
-        os.close(disk)

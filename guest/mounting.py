@@ -2,7 +2,9 @@
 
 import ctypes
 import os
+from pathlib import Path
 
+TRACING = Path("/mnt/tracing")
 MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOATIME = 1, 2, 4, 0x400
 _MS_BIND, _MS_REC, _MNT_DETACH = 0x1000, 0x4000, 2
 libc = ctypes.CDLL(None, use_errno=True)

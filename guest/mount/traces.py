@@ -3,12 +3,10 @@
 import contextlib
 import os
 import re
-from pathlib import Path
 from typing import NamedTuple
 
-from guest.mounting import mount
+from guest.mounting import TRACING
 
-_TRACING = Path("/mnt/tracing")
 # Every inotify and fanotify watch passes this function. The offsets are path->mnt->mnt_sb->s_dev.
 _WATCH = "p:space/watch security_path_notify s_dev=+16(+8(+0($arg1))):u32"
 _MAP = "p:space/map fuse_file_mmap"
@@ -32,17 +30,16 @@ class Uses(NamedTuple):
 
 
 def _set(name: str, value: str) -> None:
-    (_TRACING / name).write_text(value)
+    (TRACING / name).write_text(value)
 
 
 class Traces:
     """`fd` becomes readable when there is something to `take`."""
 
     def __init__(self) -> None:
-        mount("tracing", str(_TRACING), "tracefs")
         for name, value in _SETTINGS.items():
             _set(name, value)
-        self.fd = os.open(_TRACING / "trace_pipe", os.O_RDONLY | os.O_NONBLOCK)
+        self.fd = os.open(TRACING / "trace_pipe", os.O_RDONLY | os.O_NONBLOCK)
         self._devices: list[int] = []
 
     def follow(self, device: int) -> None:

@@ -7,7 +7,7 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 _FICLONE = 0x40049409
@@ -32,11 +32,27 @@ def copy_sparse(source: Path, target: Path) -> None:
         with contextlib.suppress(OSError):  # most file systems cannot share extents
             fcntl.ioctl(writer, _FICLONE, reader.fileno())
             return
-        writer.truncate(os.fstat(reader.fileno()).st_size)
-        for start, end in data_extents(reader.fileno()):
-            writer.seek(start)
-            while start < end:
-                start += os.sendfile(writer.fileno(), reader.fileno(), start, end - start)
+        _copy_extents(reader.fileno(), writer.fileno(), data_extents(reader.fileno()))
+
+
+def copy_extents(source: Path, target: Path, extents: Iterable[tuple[int, int]]) -> None:
+    """`target` gets the size of `source`, and keeps what it has outside the extents."""
+    target.touch()
+    with source.open("rb", buffering=0) as reader, target.open("r+b", buffering=0) as writer:
+        _copy_extents(reader.fileno(), writer.fileno(), extents)
+
+
+def _copy_extents(source: int, target: int, extents: Iterable[tuple[int, int]]) -> None:
+    os.ftruncate(target, os.fstat(source).st_size)
+    for start, end in extents:
+        os.lseek(target, start, os.SEEK_SET)
+        while start < end and (sent := os.sendfile(target, source, start, end - start)):
+            start += sent
+
+
+def sync(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
 
 
 def link_or_copy(source: Path, target: Path) -> None:
@@ -71,8 +87,7 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o600, *, durable: boo
 def publish_folder(draft: Path, target: Path) -> None:
     """Give a finished folder its name, so that a power cut cannot leave it half written."""
     for path in draft.iterdir():
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
+        sync(path)
     draft.rename(target)
 
 

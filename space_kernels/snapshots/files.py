@@ -8,7 +8,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
@@ -53,6 +53,8 @@ class Changes:
     """A diff over the parent's file: a hole means unchanged, and written zeros mean zero."""
 
     path: Path
+    # The start and end of each change, in order, for a file whose holes say nothing.
+    extents: list[tuple[int, int]] | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,7 @@ def save_changes(source: Changes, base: Layout, reader: ChunkReader, writer: Chu
             new = write(_differing(dense, parent, decrypt=source.has_reads), Kind.COLD)
             new += write(_differing(scattered, parent, decrypt=False), Kind.HOT)
         else:
-            new = write(sparse.read_data(fd), Kind.COLD)
+            new = write(sparse.read_data(fd, extents=source.extents), Kind.COLD)
     kept, moved = layout.choose_repack(layout.without_pages(base.pieces, dirty), dirty.count(1))
     reader.require(kept)
     survivors = (span for piece in moved for span in _copied_spans(piece, reader))

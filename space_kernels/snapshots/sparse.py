@@ -8,14 +8,16 @@ from space_kernels.snapshots.layout import CHUNK_PAGES, PAGE, Span, page_count
 
 
 def read_data(
-    fd: int, wanted: Callable[[int], bool] = lambda pages: True
+    fd: int,
+    wanted: Callable[[int], bool] = lambda pages: True,
+    extents: Iterable[tuple[int, int]] | None = None,
 ) -> Iterator[tuple[int, bytes]]:
     """Yields a page number and the pages from there, cut at every multiple of CHUNK_PAGES.
 
     `wanted` is asked about the length of each run of data.
     """
     page = 0
-    for start, stop in data_extents(fd):
+    for start, stop in data_extents(fd) if extents is None else extents:
         page, end = max(page, start // PAGE), page_count(stop)  # two extents can share a page
         page = page if wanted(end - page) else end
         while page < end:

@@ -105,6 +105,7 @@ class Vm(Protocol):
     process: Process
     captured: Captured
     writes_diffs: bool
+    syncs_disk: bool  # during a capture, which is short only if little is left to sync
 
     async def dial(self) -> socket.socket:
         """A new byte pipe to the agent. Raises OSError, or hangs, while the guest is not ready."""

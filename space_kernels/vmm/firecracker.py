@@ -90,6 +90,8 @@ async def _describe(process: Process) -> tuple[str, str]:
 
 
 class FirecrackerVm:
+    syncs_disk = True
+
     def __init__(
         self, process: Process, captured: base.Captured, version: versions.Version, shape: Shape
     ) -> None:

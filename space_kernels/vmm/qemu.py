@@ -93,6 +93,8 @@ def command_line(program: Path, version: str, shape: Shape, *, booting: bool) ->
 
 
 class QemuVm:
+    syncs_disk = False
+
     def __init__(self, process: Process, captured: base.Captured, mapped: BinaryIO) -> None:
         self.process, self.captured, self._mapped = process, captured, mapped
         self.writes_diffs = self._chain_is_whole = holes_are_exact()

@@ -149,7 +149,7 @@ class MemoryProcess:
 
 
 class MemoryVm:
-    writes_diffs = True
+    writes_diffs = syncs_disk = True
 
     def __init__(self, process, step, stored):
         """`stored` is the memory that its next capture counts changes from."""

@@ -23,13 +23,14 @@ from space_kernels.daemon.main import run_daemon
 from space_kernels.daemon.network import Networks
 from space_kernels.daemon.storage.kernel_table import KernelTable
 from space_kernels.daemon.templates.templates import VmTemplates
+from space_kernels.daemon.vm.disk import Disk
 from space_kernels.daemon.vm.kernel_setup import KernelSetup
 from space_kernels.daemon.vm.sandbox import Sandbox
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.images.library import GuestKernel
 from space_kernels.link.streams import Stream
 from space_kernels.snapshots.catalog import Catalog
-from space_kernels.snapshots.store import Store
+from space_kernels.snapshots.store import Store, Whole
 from space_kernels.vmm import choice
 from space_kernels.vmm.base import LINK_SOCKET
 from space_kernels.vmm.host import cpu
@@ -37,6 +38,7 @@ from space_kernels.vmm.process import Process, connect
 
 AGENT = Path(__file__).with_name("plain_agent.py")
 FAULTS = SimpleNamespace(full=False, steps_left=itertools.repeat(-1))
+DISKS = []
 # The store's own tests cut in between its single files.
 STEPS = [
     (Catalog, "commit"),
@@ -163,6 +165,17 @@ async def die_at(self, step):
     FAULTS.steps_left = itertools.count(step, -1)
 
 
+async def last_disk_change(self):
+    """The bytes of a disk that the last capture took, or None if it took all."""
+    extents = getattr(DISKS[0], "extents", [])
+    return None if isinstance(DISKS[0], Whole) else sum(end - start for start, end in extents)
+
+
+async def capture_disk(self, capture=Disk.capture, **options):
+    DISKS[:] = [await capture(self, **options)]
+    return DISKS[0]
+
+
 def add_call(function):
     names = list(inspect.signature(function).parameters)[1:]
 
@@ -194,8 +207,10 @@ if __name__ == "__main__":
         rename_cpu,
         fill_disk,
         die_at,
+        last_disk_change,
     ):
         add_call(call)
+    Disk.capture = capture_disk
     for owner, name in STEPS:
         setattr(owner, name, with_faults(getattr(owner, name)))
     if sys.argv[1] == "process":  # it has no snapshots, so a kernel that is left just runs on

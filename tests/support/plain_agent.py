@@ -35,9 +35,10 @@ class PlainMachine:
     def _leave_the_host_alone(self, *arguments, **keywords):
         pass
 
-    end_strays = watch_memory = set_clock = add_entropy = flush_disk = _leave_the_host_alone
-    set_zone = take_as_kernel = _leave_the_host_alone
+    end_strays = watch_memory = set_clock = add_entropy = _leave_the_host_alone
+    set_zone = take_as_kernel = watch = flush = release = _leave_the_host_alone
     begin_epoch = wake = tend = show = _leave_the_host_alone  # it is in the real folder
+    disk = property(lambda self: self)
 
     def open_folders(self, loop, send):
         return self, self

@@ -226,7 +226,7 @@ class Kernel:
     async def _apply(self, event: Event, name: str | None = None) -> Summary | None:
         machine, summary = self.machine, None
         if (transition := self._plan(event)) and Step.CAPTURE in transition.steps:
-            await machine.prepare_to_save()
+            await machine.prepare_to_save(last=Step.DISCARD in transition.steps)
             if event not in AUTOMATIC:
                 self._require(process=event is not Event.SET_ASIDE)
         if not (transition := self._plan(event)):  # a cell or an exit may have come meanwhile

@@ -251,17 +251,15 @@ class Machine:
 
     # Snapshots.
 
-    async def prepare_to_save(self) -> None:
+    async def prepare_to_save(self, *, last: bool) -> None:
         """The slow parts of a snapshot that need no frozen VM."""
         if not self.sandbox:
             return
         await asyncio.to_thread(self._keep_images)
         if self._vmm and loads_on_demand(self._vmm):
             self._services.page_servers.prepare()
-        if not self.is_frozen:
-            # Not needed to resume, but it makes the disk whole on its own, for export.
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._live.order("flush"), _BRIEF_SECONDS)
+        if self._chain and not self.is_frozen:
+            await self._chain.disk.prepare(last=last)
 
     def _keep_images(self) -> None:
         self._storage.store(writing=True)
@@ -274,7 +272,10 @@ class Machine:
         if self.sandbox and not self.is_frozen:
             with contextlib.suppress(SpaceKernelsError):
                 await self._live.catch_up(_BRIEF_SECONDS)
-            self._frozen_at = time.monotonic()
+            began = time.monotonic()
+            if self._chain:
+                await self._chain.disk.settle()
+            self._frozen_at = began
             self._live.connection.close()  # a snapshot resets vsock without telling this end
             await self._live.vm.pause()
 

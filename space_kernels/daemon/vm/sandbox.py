@@ -199,7 +199,7 @@ class Sandbox:
         set_clock: bool = False,
         seconds: float = PATIENCE_SECONDS,
         **arguments: Any,
-    ) -> None:
+    ) -> dict[str, Any]:
         if set_clock:
             await self.until(lambda: self.connection.endpoint.connected or None, seconds)
             arguments["now"] = time.time()
@@ -212,6 +212,7 @@ class Sandbox:
         if "error" in answer:
             self._require_kernel()
             raise GuestError(str(answer["error"]))
+        return answer
 
     def order_ahead(self, op: str, **arguments: Any) -> None:
         """Clients' messages wait for its answer, so the caller need not. A failure ends the VM."""

@@ -88,7 +88,7 @@ class Chain:
             self.parent = None
             raise
         finally:
-            self.disk.drop_capture()
+            self.disk.drop_copy()
         self.parent = summary.id
         self.disk.capture_was_stored()
         vm.capture_was_stored()
