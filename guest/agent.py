@@ -38,6 +38,8 @@ class Agent:
         machine.watch_memory(self._loop, lambda: self._say({"event": "out_of_memory"}))
         self._disk = machine.disk
         self._disk.watch(self._loop)
+        self._freed = freed = machine.freed_memory
+        self._loop.watch(freed.fd, lambda: self._say({"event": "balloon", "size": freed.take()}))
 
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -48,6 +50,7 @@ class Agent:
         while True:
             waits = [self._files.tend(), self._channels.tend() if self._channels else None]
             self.transport.flush()
+            self._freed.stir()
             waits += self._probes.tend(), self._disk.tend()
             self._loop.turn(min((each for each in waits if each is not None), default=None))
 
@@ -156,12 +159,6 @@ class Agent:
 
     def _do_disk_forget(self, number: int) -> None:
         self._disk.forget(number)
-
-    def _do_memory_report(self) -> dict[str, int]:
-        return self._machine.freed_memory.report()
-
-    def _do_memory_forget(self) -> None:
-        self._machine.freed_memory.forget()
 
     def _reap(self) -> None:
         os.read(self._signals, 4096)

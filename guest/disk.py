@@ -32,8 +32,6 @@ def _start_trace() -> list[int]:
     writes = f'dev == {major << 20 | minor} && nr_sector > 0 && !(rwbs ~ "R*")'
     settings = {
         "buffer_size_kb": _RING_KIB,
-        "options/context-info": 0,
-        "options/record-cmd": 0,  # it would slow every context switch
         "events/block/block_rq_complete/filter": writes,
         "events/block/block_rq_complete/enable": 1,
     }

@@ -56,6 +56,8 @@ def _mount_everything() -> None:
 
     mount("mnt", "/mnt", "tmpfs")
     mount("tracing", str(TRACING), "tracefs")
+    for option in ("context-info", "record-cmd"):  # the second would slow every switch of task
+        (TRACING / "options" / option).write_text("0")
     mount("/dev/vdb", "/mnt/image", "squashfs", flags=MS_RDONLY)
     mount("/dev/vdc", DISK, "ext4", "noinit_itable,no_prefetch_block_bitmaps", MS_NOATIME)
     os.mkdir(f"{DISK}/root")

@@ -16,8 +16,6 @@ _LOCKED = re.compile(rb"^flock_lock_inode: .* ino=(\w+)", re.MULTILINE)
 _SETTINGS = {
     "buffer_size_kb": "8",
     "buffer_percent": "0",  # wake the reader at the first event
-    "options/context-info": "0",
-    "options/record-cmd": "0",  # it would add work to every switch between tasks
     "kprobe_events": f"{_WATCH}\n{_MAP}\n",
     "events/space/map/enable": "1",
 }

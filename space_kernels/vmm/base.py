@@ -7,14 +7,14 @@ clones of one snapshot get their own disk and sockets.
 import contextlib
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from space_kernels.netns.namespaces import Namespace
 from space_kernels.vmm.memory_file import MemoryFile, RamFiles
-from space_kernels.vmm.process import Process, spawn
+from space_kernels.vmm.process import Process, Running, spawn
 
 LINUX, INITRAMFS = "vmlinux", "initramfs"
 READ_ONLY_DISKS = ("agent.disk", "root.disk")
@@ -38,6 +38,7 @@ class Shape:
     vcpus: int
     memory: int
     network: bool
+    balloon: bool = True  # if the VMM has one that is safe
 
 
 @dataclass(frozen=True)
@@ -61,19 +62,25 @@ class Setting:
         """Whether the memory comes from whoever listens at FAULTS_SOCKET."""
         return bool(self.ram and MEMORY not in self.ram.files)
 
-    async def start(self, command: list[str]) -> tuple[Process, "Captured"]:
+    async def start(
+        self, command: list[str], confine: Callable[[], None] = lambda: None
+    ) -> tuple[Process, "Captured"]:
+        """`confine` runs in the thread that starts it."""
         prefix, fds = (
             (self.namespace.command_prefix, self.namespace.pass_fds) if self.namespace else ([], ())
         )
+
+        def launch() -> Running:
+            confine()
+            return spawn([*prefix, *command], self.folder, fds)
+
         with contextlib.ExitStack() as undo:
             files = [undo.enter_context(contextlib.closing(MemoryFile())) for _ in CAPTURES]
             for name, file in zip(CAPTURES, files, strict=True):
                 (self.folder / name).symlink_to(file.path)
             inherited = (*files, *(self.ram.files.values() if self.ram else ()))
             fds = (*fds, *(file.fd for file in inherited))
-            process = await Process.start(
-                self.folder, lambda: spawn([*prefix, *command], self.folder, fds)
-            )
+            process = await Process.start(self.folder, launch)
             undo.pop_all()
         return process, Captured(files, [str(file.path) for file in files])
 
@@ -115,6 +122,9 @@ class Vm(Protocol):
     async def pause(self) -> None: ...
 
     async def resume(self) -> None: ...
+
+    async def set_balloon(self, size: int) -> None:
+        """Raises OSError if it has none, or if that is not a size for it."""
 
     async def save_template(self) -> None:
         """Stop a booted VM for good, leaving MEMORY and STATE in its folder."""

@@ -23,8 +23,8 @@ _LONGEST_ANSWER = 4096
 _TEMPLATE_FILES = (base.DISK, base.MEMORY, base.STATE)
 
 
-def boot_requests(shape: Shape) -> dict[str, dict[str, Any]]:
-    """No balloon or entropy device: older releases have flaws in both that a guest can reach."""
+def boot_requests(shape: Shape, *, balloon: bool) -> dict[str, dict[str, Any]]:
+    """No entropy device: older releases have a flaw in it that a guest can reach."""
     drives = {
         f"/drives/disk{index}": {
             "drive_id": f"disk{index}",
@@ -48,6 +48,7 @@ def boot_requests(shape: Shape) -> dict[str, dict[str, Any]]:
         },
         **drives,
         **({"/network-interfaces/eth0": interface} if shape.network else {}),
+        **({"/balloon": {"amount_mib": 0, "deflate_on_oom": True}} if balloon else {}),
         "/vsock": {"guest_cid": 3, "uds_path": base.LINK_SOCKET},
         "/actions": {"action_type": "InstanceStart"},
     }
@@ -122,6 +123,9 @@ class FirecrackerVm:
     async def resume(self) -> None:
         await _call(self.process, "PATCH", "/vm", {"state": "Resumed"})
 
+    async def set_balloon(self, size: int) -> None:
+        await _call(self.process, "PATCH", "/balloon", {"amount_mib": size // MIB})
+
     async def capture(self) -> None:
         # A diff merges into a capture that the store did not take, so the chain has no gap.
         diff, self._chain_is_whole = self.writes_diffs and self._chain_is_whole, False
@@ -165,12 +169,20 @@ class Firecracker:
             **host.hardware_fingerprint(),
         }
 
+    @property
+    def has_balloon(self) -> bool:
+        return versions.has_safe_balloon(self._version)
+
+    def _boot_requests(self, shape: Shape) -> dict[str, dict[str, Any]]:
+        return boot_requests(shape, balloon=shape.balloon and self.has_balloon)
+
     def machine(self, shape: Shape) -> str:
-        return json.dumps(boot_requests(shape))
+        return json.dumps(self._boot_requests(shape))
 
     async def boot(self, setting: Setting) -> FirecrackerVm:
         shared = (base.LINUX, base.INITRAMFS, *base.READ_ONLY_DISKS)
-        return await self._start(setting, boot_requests(setting.shape), shared, _TEMPLATE_FILES)
+        requests = self._boot_requests(setting.shape)
+        return await self._start(setting, requests, shared, _TEMPLATE_FILES)
 
     async def restore(self, setting: Setting) -> FirecrackerVm:
         load = versions.load_request(self._version, on_demand=setting.on_demand)

@@ -31,7 +31,10 @@ def check_version(version: Version) -> str | None:
     if version in ((1, 16, 0), (1, 16, 1)):
         raise SpaceKernelsError(f"{name} loses vsock whenever a VM is resumed.", _UPGRADE)
     if version < (1, 16, 2):
-        return f"{name} no longer gets security fixes. {_UPGRADE}"
+        return (
+            f"{name} no longer gets security fixes, and its kernels keep the memory that they "
+            f"free. {_UPGRADE}"
+        )
     if version >= (1, 19, 0):
         return f"{name} is newer than the releases that space-kernels knows (1.12 to 1.18)."
     return None
@@ -46,6 +49,11 @@ def load_request(version: Version, *, on_demand: bool = False) -> dict[str, Any]
         "resume_vm": True,
         tracking: True,
     }
+
+
+def has_safe_balloon(version: Version) -> bool:
+    """Through an earlier one, a restored guest can reach Firecracker's own memory."""
+    return version >= (1, 16, 2)
 
 
 def writes_sound_diffs(version: Version, memory: int) -> bool:

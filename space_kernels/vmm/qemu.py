@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from space_kernels.netns import layout
-from space_kernels.vmm import base, host, private_pages
+from space_kernels.vmm import base, host, no_holes, private_pages
 from space_kernels.vmm.base import Setting, Shape
 from space_kernels.vmm.memory_file import holes_are_exact
 from space_kernels.vmm.process import Process
@@ -73,11 +73,12 @@ def command_line(program: Path, version: str, shape: Shape, *, booting: bool) ->
         *("-serial", "stdio"),
         *("-qmp", f"unix:{base.API_SOCKET},server=on,wait=off"),
     ]
+    no_punches = ",discard=off,write-zeroes=off" if shape.balloon else ""  # see no_holes.py
     for index, name in enumerate((*base.READ_ONLY_DISKS, base.DISK)):
         # By default a full host disk pauses the VM, and nothing would tell anyone or resume it.
         access = "cache=unsafe,werror=report" if name == base.DISK else "readonly=on"
         command += ["-drive", f"id=disk{index},file={name},format=raw,if=none,{access}"]
-        command += ["-device", f"virtio-blk-device,drive=disk{index}"]
+        command += ["-device", f"virtio-blk-device,drive=disk{index}{no_punches}"]
     command += [
         *("-device", "virtio-serial-device,max_ports=2"),
         *("-chardev", f"socket,id=link,path={base.LINK_SOCKET},server=on,wait=off"),
@@ -86,6 +87,8 @@ def command_line(program: Path, version: str, shape: Shape, *, booting: bool) ->
     if shape.network:
         command += ["-netdev", f"tap,id=net,ifname={layout.TAP},script=no,downscript=no"]
         command += ["-device", f"virtio-net-device,netdev=net,mac={layout.GUEST_MAC}"]
+    if shape.balloon:
+        command += ["-device", "virtio-balloon-device,deflate-on-oom=on"]
     if not booting:
         return [*command, "-incoming", f"unix:{_INCOMING}"]
     arguments = f"{boot_arguments(version)} {clock_arguments()}"
@@ -137,6 +140,9 @@ class QemuVm:
 
     async def resume(self) -> None:
         await self.call(("cont", {}))
+
+    async def set_balloon(self, size: int) -> None:
+        await self.call(("balloon", {"value": os.fstat(self._mapped.fileno()).st_size - size}))
 
     async def _save_devices(self) -> None:
         # Despite its name, this command needs no Xen. It saves all but the RAM.
@@ -224,7 +230,8 @@ class Qemu:
             if booting:
                 (setting.folder / base.MEMORY).touch()
             mapped = undo.enter_context((setting.folder / base.MEMORY).open("rb"))
-            vm = QemuVm(*await setting.start(command), mapped)
+            confine = no_holes.ignore_punches if setting.shape.balloon else lambda: None
+            vm = QemuVm(*await setting.start(command, confine), mapped)
             undo.pop_all()
         async with vm.process.starting("QEMU", vm.close):
             if not booting:

@@ -37,6 +37,8 @@ SUITES = {
     ("fork",): snapshots.forks,
     ("resume", "resume-all", "resume-size"): resumes.resumes,
     ("rollback",): resumes.rollbacks,
+    ("disk",): resumes.disk_stalls,
+    ("freed",): resumes.freed,
     ("stored",): resumes.stored,
     ("snapshots",): snapshots.rows,
     ("neighbours",): neighbours.rows,

@@ -34,6 +34,8 @@ TARGETS = {
     "fork": {"firecracker": 0.5},
     "resume": {"firecracker": 0.5},
     "resume-size": {"firecracker": 1.5},
+    "disk": {"firecracker": 1.5, "qemu": 1.5},
+    "freed": {"firecracker": 0.2, "qemu": 0.2},
     "rollback": {"firecracker": 1.3, "qemu": 1.3},
 }
 WIDEST_SPREAD = 1.5

@@ -9,8 +9,16 @@ from tests.bench.kernels import settle
 from tests.bench.measure import in_turns
 from tests.bench.snapshots import CHECK, MAKE, unpickling
 from tests.support.notebook import Notebook
+from tests.support.proc import anonymous_memory
 
 READ_ALL = "for block in data: block[::4096]"
+FILL_DISK = """
+import os
+block = os.urandom(10**6)
+with open('/var/large', 'wb') as file:
+    for _ in range(1000):
+        file.write(block)
+"""
 
 
 @contextlib.contextmanager
@@ -75,6 +83,38 @@ def rollbacks(host, plan):
         samples = in_turns(plan.rounds["rollback"], *sides)
     work = "Rollback of a small change in a kernel holding 500 MB, to the next reply"
     yield plan.row("rollback", work, *samples, against="an empty kernel")
+
+
+def freed(host, plan):
+    def sample():
+        with contextlib.closing(Notebook("by-hand")) as notebook:
+            held = functools.partial(anonymous_memory, host.describe(notebook.id)["pid"])
+            notebook.run("pass")
+            empty = held()
+            notebook.run("data = [bytearray(b'x') * 10**6 for _ in range(500)]")
+            full = held()
+            notebook.run("del data")
+            time.sleep(60)
+            return held() - empty, full - empty
+
+    (both,) = in_turns(plan.rounds["freed"], sample, warm_up=0)
+    work = "Held a minute after 500 MB are freed"
+    yield plan.row("freed", work, *zip(*both, strict=True), against="before", unit="MiB")
+
+
+def disk_stalls(host, plan):
+    def stall(notebook):
+        host.do("resume", notebook)
+        notebook.run("with open('/var/small', 'wb') as file: file.write(os.urandom(10**6))")
+        seconds = host.do("checkpoint", notebook)["frozen_seconds"]
+        host.do("pause", notebook)
+        return seconds
+
+    with holding(host, FILL_DISK) as full, holding(host, "import os") as empty:
+        sides = (functools.partial(stall, each) for each in (full, empty))
+        samples = in_turns(plan.rounds["disk"], *sides)
+    work = "Stall of a rolling snapshot, with 1 GB on the disk and 1 MB changed"
+    yield plan.row("disk", work, *samples, against="an empty disk")
 
 
 def stored(host, plan):

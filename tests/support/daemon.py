@@ -30,11 +30,13 @@ from space_kernels.errors import SpaceKernelsError
 from space_kernels.images.library import GuestKernel
 from space_kernels.link.streams import Stream
 from space_kernels.snapshots.catalog import Catalog
+from space_kernels.snapshots.layout import PAGE
 from space_kernels.snapshots.store import Store, Whole
 from space_kernels.vmm import choice
-from space_kernels.vmm.base import LINK_SOCKET
+from space_kernels.vmm.base import LINK_SOCKET, MEMORY
 from space_kernels.vmm.host import cpu
 from space_kernels.vmm.process import Process, connect
+from tests.support import balloon
 
 AGENT = Path(__file__).with_name("plain_agent.py")
 FAULTS = SimpleNamespace(full=False, steps_left=itertools.repeat(-1))
@@ -171,6 +173,12 @@ async def last_disk_change(self):
     return None if isinstance(DISKS[0], Whole) else sum(end - start for start, end in extents)
 
 
+async def memory_in(self, kernel, snapshot):
+    """The bytes of it that are not zero."""
+    layout = self._kernels.find(kernel).machine._storage.store().layout(snapshot, MEMORY)
+    return PAGE * sum(piece.live_pages() for piece in layout.pieces)
+
+
 async def capture_disk(self, capture=Disk.capture, **options):
     DISKS[:] = [await capture(self, **options)]
     return DISKS[0]
@@ -208,9 +216,11 @@ if __name__ == "__main__":
         fill_disk,
         die_at,
         last_disk_change,
+        memory_in,
     ):
         add_call(call)
     Disk.capture = capture_disk
+    balloon.allow_on_any_release()
     for owner, name in STEPS:
         setattr(owner, name, with_faults(getattr(owner, name)))
     if sys.argv[1] == "process":  # it has no snapshots, so a kernel that is left just runs on

@@ -4,6 +4,7 @@ It isolates nothing, and it leaves the real machine's clock, mounts and entropy 
 """
 
 import ctypes
+import os
 import signal
 import socket
 import subprocess
@@ -36,9 +37,10 @@ class PlainMachine:
         pass
 
     end_strays = watch_memory = set_clock = add_entropy = _leave_the_host_alone
-    set_zone = take_as_kernel = watch = flush = release = _leave_the_host_alone
+    set_zone = take_as_kernel = watch = flush = release = stir = _leave_the_host_alone
     begin_epoch = wake = tend = show = _leave_the_host_alone  # it is in the real folder
-    disk = property(lambda self: self)
+    disk = freed_memory = property(lambda self: self)
+    fd = os.eventfd(0)  # never readable
 
     def open_folders(self, loop, send):
         return self, self

@@ -13,6 +13,7 @@ from space_kernels.config.settings import load_config
 from space_kernels.daemon.network import Networks
 from space_kernels.daemon.templates.pool import fresh_clone
 from space_kernels.daemon.templates.templates import VmTemplates
+from tests.support import balloon
 
 
 def paths_beside(home, state, *, system=False):
@@ -23,6 +24,7 @@ def paths_beside(home, state, *, system=False):
 
 @contextlib.asynccontextmanager
 async def small_template(paths):
+    balloon.allow_on_any_release()
     config, networks = load_config(paths.config_file), Networks(paths)
     try:
         yield await VmTemplates(paths, networks).get(config, config.profile("small"), print)

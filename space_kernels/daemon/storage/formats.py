@@ -66,7 +66,7 @@ class VmSpec(msgspec.Struct, frozen=True):
 
     @property
     def shape(self) -> Shape:
-        return Shape(self.profile.vcpus, self.profile.memory, self.network)
+        return Shape(self.profile.vcpus, self.profile.memory, self.network, self.agent >= 2)
 
 
 class StreamState(msgspec.Struct, frozen=True, array_like=True):

@@ -122,7 +122,7 @@ class Disk:
         self._counted = True
         if unsaved is None:
             return Whole(path)
-        return Changes(path, _in_bytes(unsaved)) if unsaved else Unchanged()
+        return Changes(path, extents=_in_bytes(unsaved)) if unsaved else Unchanged()
 
     def drop_copy(self) -> None:
         self._uncopied = self._unsaved

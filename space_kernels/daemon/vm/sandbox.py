@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 from space_kernels.base.text import last_lines, printable
 from space_kernels.daemon.link.connection import Connection
 from space_kernels.daemon.link.offsets import AdoptedEndpoint, Offsets
+from space_kernels.daemon.vm.balloon import Balloon
 from space_kernels.daemon.vm.pager import Pager
 from space_kernels.daemon.vm.setting import remove_vm_folder
 from space_kernels.daemon.workspace.local import Files
@@ -65,6 +66,7 @@ class Sandbox:
         self._idle: set[str] = set()
         self._changed = asyncio.Event()
         self._next_turn: asyncio.Handle | None = None
+        self._balloon = Balloon(vm)
         link = link or HostEndpoint()
         self._offsets = Offsets(vm.process.folder, link)
         self.connection = Connection(link, self._offsets, self._on_data, self._broke_protocol)
@@ -145,6 +147,7 @@ class Sandbox:
         self.failure = SpaceKernelsError(cause, fix, self.vm.process.console_tail())
         self.connection.close()
         self._offsets.close()
+        self._balloon.close()
         if self.files:
             self.files.close()
         self._changed.set()
@@ -343,6 +346,8 @@ class Sandbox:
         elif words.get("event") == "out_of_memory" and self._owner:
             self.mark_received()
             self._owner.out_of_memory()
+        elif words.get("event") == "balloon":
+            self._balloon.resize(int(words["size"]))
 
 
 class GuestError(SpaceKernelsError):

@@ -9,8 +9,10 @@ import pytest
 
 from space_kernels.base.units import MIB
 from tests.end_to_end.kernels.test_adoption import replace_daemon
+from tests.support.events import poll_until
 from tests.support.notebook import attach
 from tests.support.pager import kill_servers
+from tests.support.proc import anonymous_memory
 
 pytestmark = pytest.mark.vm
 
@@ -75,6 +77,24 @@ def test_a_checkpoint_after_a_small_change_stores_little(host, start):
     notebook.run("x += 1")
 
     assert host.do("checkpoint", notebook)["stored"] < 4e6
+
+
+def test_freed_memory_goes_back_to_the_host_and_out_of_snapshots(host, start):
+    notebook, size = start("small"), 96 * MIB
+    notebook.run(f"import os; kept, data = os.urandom(2**20), b'x' * {size}; copy = kept.hex()")
+    pid, full = host.describe(notebook.id)["pid"], host.do("checkpoint", notebook)["id"]
+    held = anonymous_memory(pid)
+    templates = {file: file.stat().st_mtime_ns for file in host.paths.templates.glob("*/memory")}
+
+    notebook.run("del data")
+
+    poll_until(lambda: anonymous_memory(pid) < held - 0.7 * size)
+    later = host.do("checkpoint", notebook)["id"]
+    before, after = (host.do("memory_in", notebook, snapshot=each) for each in (full, later))
+    assert after < before - 0.7 * size
+    assert templates and templates == {file: file.stat().st_mtime_ns for file in templates}
+    host.do("rollback", notebook, snapshot=later)  # whose balloon was most likely still full
+    assert notebook.value(f"len(b'y' * {size}), kept.hex() == copy") == (size, True)
 
 
 @contextlib.contextmanager
