@@ -2,12 +2,13 @@
 
 import asyncio
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from space_kernels.vmm import base, firecracker_versions
-from space_kernels.vmm.firecracker import FirecrackerVm
+from space_kernels.vmm.firecracker import Firecracker, FirecrackerVm
 from space_kernels.vmm.process import connect
 
 
@@ -87,3 +88,12 @@ def test_a_malformed_reply_is_an_os_error(ask, answer):
 )
 def test_version_numbers(text, version):
     assert firecracker_versions.parse_number(text) == version
+
+
+@pytest.mark.parametrize(
+    ("version", "has_one"), [((1, 12, 1), False), ((1, 16, 1), False), ((1, 16, 2), True)]
+)
+def test_only_a_release_whose_balloon_is_safe_gets_one(version, has_one):
+    machine = Firecracker(Path("firecracker"), version).machine(base.Shape(1, 2**28, False))
+
+    assert ("/balloon" in json.loads(machine)) == has_one

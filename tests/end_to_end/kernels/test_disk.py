@@ -3,6 +3,7 @@
 import pytest
 
 from space_kernels import SpaceKernelsError
+from space_kernels.snapshots.sparse import read_data
 
 pytestmark = pytest.mark.vm
 
@@ -86,3 +87,17 @@ def test_the_whole_disk_is_taken_after_a_missed_write_a_failed_save_or_a_pause(h
     host.do("suspend", notebook)
     assert host.client.call("last_disk_change") < 2**18
     assert notebook.value("wrong_pages()") == []
+
+
+@pytest.mark.lanes("qemu")
+def test_a_file_that_is_shredded_as_the_manual_says_is_in_no_later_disk(host, start, tmp_path):
+    notebook = start("small")
+    notebook.run("!yes confidential | head -c 100000 | tr a-z A-Z > /var/plans")
+    earlier = checkpoint(host, notebook)[0]
+
+    notebook.run("!shred --iterations=0 --zero --remove /var/plans")
+
+    for snapshot, has_it in (earlier, True), (checkpoint(host, notebook)[0], False):
+        assert host.cli("export-disk", snapshot, tmp_path / snapshot).returncode == 0
+        with open(tmp_path / snapshot, "rb") as disk:
+            assert any(b"CONFIDENTIAL" in data for _, data in read_data(disk.fileno())) == has_it
