@@ -1,4 +1,4 @@
-"""The product gives the test host's Firecracker no balloon, since a hostile guest could abuse it."""
+"""The product gives the test host's Firecracker no balloon, since a guest could abuse it."""
 
 from space_kernels.vmm import firecracker
 

@@ -1,4 +1,4 @@
-"""Sets a VM's balloon as its agent asks. The agent knows what was freed, and asks until it is so."""
+"""Sets a VM's balloon as its agent asks. That knows what was freed, and asks until it is so."""
 
 import asyncio
 import contextlib

@@ -59,9 +59,10 @@ def test_all_data_is_whole_through_fifty_snapshots_resumes_rollbacks_and_forks(h
             host.do("rollback", kernel, snapshot=(target := chance.choice([*snapshots])))
             changes = snapshots[target]
         else:
-            with attach(host, *host.do("fork", kernel)) as fork:
+            (id,) = host.do("fork", kernel)
+            with attach(host, id) as fork:
                 fork.run("change(999)")
-                host.do("checkpoint", fork)
+                host.client.call("checkpoint", kernel=id)
                 assert fork.value("checksum()") == expected([*changes, 999]), step
         if chance.random() < 0.7:  # or else the next snapshot finds most pages untouched
             assert kernel.value("checksum()") == expected(changes), step
