@@ -22,7 +22,7 @@ class Rig:
         self.host.greet()
         self.exchange()
         self.channels = channels.Channels(self.loop, self.guest, folder, "")
-        self.info = json.loads(self.channels.connection_file.read_text())
+        self.info = json.loads((folder / channels.CONNECTION_FILE).read_text())
         self.context = zmq.Context()
         self.context.sndhwm = 0
 
