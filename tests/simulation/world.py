@@ -26,7 +26,7 @@ from space_kernels.daemon.api import transport
 from space_kernels.daemon.cluster import deadline
 from space_kernels.daemon.storage.kernel_table import KernelTable
 from space_kernels.daemon.users.permissions import Caller
-from space_kernels.daemon.vm import adoption, snapshot
+from space_kernels.daemon.vm import adoption, restore
 from space_kernels.errors import SpaceKernelsError, Unreachable
 from space_kernels.protocol import calls
 from space_kernels.snapshots import bucket, keys
@@ -171,7 +171,7 @@ class World:
                 raise ConnectionRefusedError("no route to the bucket")
             return self.bucket
 
-        choice.open_vmm, snapshot.jails_for = lambda *_: self.vmm, lambda *_: None
+        choice.open_vmm, restore.jails_for = lambda *_: self.vmm, lambda *_: None
         Process.adopt, adoption.end_recorded_process = self.vmm.find, self.vmm.end
         deadline._fence, real_host.idle_seconds = lambda: self.vmm, self.loop.time
         bucket._Server.bulk = bucket._Server.quick = property(reach_bucket)
