@@ -8,7 +8,10 @@ from pathlib import Path
 
 from guest.agent import Agent
 from guest.microvm import MicroVm
+from guest.mounting import libc
 from space_kernels.link.endpoint import VSOCK_PORT
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def _open_serial_port() -> int:
@@ -22,6 +25,9 @@ def main() -> None:
     if os.getpid() != 1:
         raise SystemExit("This program mounts disks and sets the clock. It runs only in a guest.")
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Linux drops such signals for process 1
+    # Or glibc would give back each buffer of a transfer, and fault the next one in page by page.
+    libc.mallopt(_M_MMAP_THRESHOLD, 2**23)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**24)
     agent = Agent(MicroVm())
     if os.environ["SPACE_LINK"] == "serial":  # from the kernel command line
         agent.transport.attach(_open_serial_port())

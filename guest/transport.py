@@ -9,7 +9,7 @@ from guest.loop import Loop
 from space_kernels.link.endpoint import GuestEndpoint
 from space_kernels.link.streams import LinkError
 
-_READ_SIZE = 2**17
+_READ_SIZE, _PAGE = 2**17, 2**12
 # Linux splits a larger vsock packet over several buffers, which Firecracker before 1.14 corrupts.
 _WRITE_SIZE = 32_000
 # Edge-triggered, because a serial port with no host attached stays readable for ever.
@@ -20,6 +20,8 @@ class Transport:
     def __init__(self, loop: Loop, link: GuestEndpoint, on_data: Callable[[], None]) -> None:
         self._loop, self._link, self._on_data = loop, link, on_data
         self._scratch = memoryview(bytearray(_READ_SIZE))  # a fresh one would be mapped anew
+        # A serial port gives one page for each buffer that a call names.
+        self._pages = [self._scratch[at : at + _PAGE] for at in range(0, _READ_SIZE, _PAGE)]
         self._fd: int | None = None
         self._unsent = memoryview(b"")
         self._blocked = False
@@ -46,8 +48,10 @@ class Transport:
         # An end of file means nothing: a serial port can report one after the next connection
         # has begun. The host's next greeting sets everything straight.
         try:
-            while size := os.readv(self._fd, (self._scratch,)):
+            buffers = self._pages[:1]  # enough for most messages, and cheaper
+            while size := os.readv(self._fd, buffers):
                 self._link.receive(self._scratch[:size])
+                buffers = self._pages if size >= _PAGE else buffers
         except BlockingIOError:
             pass
         except (OSError, LinkError):
