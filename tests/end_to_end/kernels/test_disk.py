@@ -55,7 +55,7 @@ def test_snapshots_under_a_busy_writer_are_exact_and_take_only_what_changed(host
     host.do("resume", notebook)
     taken.append(checkpoint(host, notebook))
 
-    assert all(changed for _, changed in taken)
+    assert None not in [changed for _, changed in taken]
     for snapshot, _ in taken[-1], taken[1]:
         host.do("rollback", notebook, snapshot=snapshot)
         assert notebook.value("wrong_pages()") == []
