@@ -4,6 +4,7 @@ An order is a JSON object with an `id` and an `op`. Its answer repeats the `id`,
 it failed. Whatever the agent says unasked has an `event`.
 """
 
+import binascii
 import contextlib
 import json
 import os
@@ -18,7 +19,9 @@ from guest.microvm import MicroVm
 from guest.transport import Transport
 from space_kernels.link.endpoint import GuestEndpoint
 from space_kernels.link.streams import Stream
+from space_kernels.workspace.stamps import Stamp
 
+_PAGE = 2**19  # of an answer, which the link bounds
 _FROM_HOST = (Stream.FILES, Stream.AGENT, Stream.CONTROL, Stream.STDIN, Stream.SHELL)
 
 
@@ -159,6 +162,25 @@ class Agent:
 
     def _do_disk_forget(self, number: int) -> None:
         self._disk.forget(number)
+
+    def _do_draft_changes(self, after: str) -> dict[str, Any]:
+        entries, size = [], 0
+        for path, base, stamp in self._files.draft.changes(bytes.fromhex(after)):
+            entries.append((path.hex(), base, stamp))
+            if (size := size + 2 * len(path) + 150) > _PAGE:
+                break
+        return {"entries": entries}
+
+    def _do_draft_read(self, path: str, offset: int, size: int) -> dict[str, Any]:
+        draft, name = self._files.draft, bytes.fromhex(path)
+        stamp = draft.stamp_of_copy(name)
+        data = draft.content(name, offset, size) if stamp else b""
+        return {"data": binascii.b2a_base64(data, newline=False).decode(), "stamp": stamp}
+
+    def _do_draft_applied(self, path: str, stamp: list[int], on_host: list[int]) -> None:
+        stamps = (Stamp(*each) if each else None for each in (stamp, on_host))
+        draft, name = self._files.draft, bytes.fromhex(path)
+        self._files.between_requests(lambda: draft.applied(name, *stamps))
 
     def _reap(self) -> None:
         os.read(self._signals, 4096)

@@ -56,7 +56,9 @@ class Folders:
             self._beside.watch(directory)
         self._unused = [self._new_mount()]
 
-    def show(self, roots: Sequence[str], links: Mapping[str, str], git_ignore: str) -> None:
+    def show(
+        self, roots: Sequence[str], links: Mapping[str, str], git_ignore: str, draft: str = ""
+    ) -> None:
         """Shows just these. `links` go in the guest's home, by paths relative to it."""
         for top in sorted(self._tops):
             if not (any(_is_within(root, top) for root in roots) or self._is_covered(top)):
@@ -65,7 +67,7 @@ class Folders:
         for root in sorted(roots):
             if not any(_is_within(root, top) for top in self._tops):
                 self._bind(top_of(root, functools.partial(self._is_vacant, is_first)))
-        self._session.show(map(os.fsencode, roots))
+        self._session.show(map(os.fsencode, roots), os.fsencode(draft))
         if links != self._links:
             self._link(links)
         if git_ignore != self._git_ignore and (file := self._in_home(".config/git/ignore")):

@@ -12,11 +12,13 @@ __all__ = [
     "AsyncKernel",
     "BadInput",
     "CellError",
+    "Change",
     "Kernel",
     "KernelManager",
     "NotFound",
     "NotPermitted",
     "Result",
+    "Rewound",
     "Snapshot",
     "SpaceKernelsError",
     "async_attach",
@@ -27,14 +29,21 @@ __all__ = [
 
 if TYPE_CHECKING:
     from space_kernels.sdk.blocking import Kernel, attach, start
-    from space_kernels.sdk.kernel import AsyncKernel, Snapshot, async_attach, async_start
+    from space_kernels.sdk.kernel import (
+        AsyncKernel,
+        Change,
+        Rewound,
+        Snapshot,
+        async_attach,
+        async_start,
+    )
     from space_kernels.sdk.managers import KernelManager
     from space_kernels.sdk.results import CellError, Result
 else:
     # On first use, since the guest and the provisioner import this package too.
     _MODULES = {
         "blocking": ("Kernel", "attach", "start"),
-        "kernel": ("AsyncKernel", "Snapshot", "async_attach", "async_start"),
+        "kernel": ("AsyncKernel", "Change", "Rewound", "Snapshot", "async_attach", "async_start"),
         "managers": ("KernelManager",),
         "results": ("CellError", "Result"),
     }

@@ -11,7 +11,7 @@ import errno
 import fcntl
 import itertools
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from guest.mount import protocol as fuse
 from guest.mount.nodes import Node, Nodes, Steps
@@ -56,8 +56,8 @@ def _stamp(attr: bytes) -> tuple[int, ...]:
 
 
 class Locks:
-    def __init__(self, nodes: Nodes) -> None:
-        self._nodes = nodes
+    def __init__(self, nodes: Nodes, is_drafted: Callable[[bytes], bool]) -> None:
+        self._nodes, self._is_drafted = nodes, is_drafted
         self._holders: list[_Holder] = []
         self._names = itertools.count(1)
         self._lost: list[_Holder] = []
@@ -87,7 +87,7 @@ class Locks:
     def test(self, node: Node, body: bytes) -> Steps[Message]:
         holder, wanted = self._parse(node, body)
         found = next(iter(self._in_the_way(holder, wanted).values()), None)
-        if not (found or node.orphan):
+        if not (found or self._is_own(node)):
             try:
                 reply = yield holder.call(calls.TEST_LOCK, wanted)
                 found = Range.sized(*calls.RANGE.unpack(reply[1]))
@@ -107,7 +107,7 @@ class Locks:
         if self._in_the_way(holder, wanted):
             raise failure(errno.EAGAIN)
         outdated = Outdated()
-        if not node.orphan:
+        if not self._is_own(node):
             _, attr, facts, self.generation, changed = yield holder.call(calls.LOCK, wanted)
             self.stamps[node.inode] = _stamp(attr)
             if changed[0]:
@@ -185,7 +185,7 @@ class Locks:
             holder.ranges = assigned(holder.ranges, wanted)
             if not holder.ranges:
                 yield from self._drop([holder])
-            elif not (holder.lost or holder.node.orphan):
+            elif not (holder.lost or self._is_own(holder.node)):
                 with contextlib.suppress(OSError):
                     yield holder.call(calls.LOCK, wanted)
         return []
@@ -239,7 +239,11 @@ class Locks:
         return []
 
     def _on_host(self) -> list[_Holder]:
-        return [each for each in self._holders if not (each.lost or each.node.orphan)]
+        return [each for each in self._holders if not (each.lost or self._is_own(each.node))]
+
+    def _is_own(self, node: Node) -> bool:
+        """Whether nobody outside this kernel sees what it writes to the file."""
+        return node.orphan or self._is_drafted(node.path)
 
 
 def _release(holder: _Holder) -> Steps[None]:

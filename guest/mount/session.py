@@ -3,6 +3,7 @@
 One session serves every mount, as the host answers all calls in one order.
 """
 
+import contextlib
 import errno
 import math
 import os
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from guest.mount import protocol as fuse
+from guest.mount.draft import Draft
 from guest.mount.files import Files
 from guest.mount.locks import Locks, Outdated, Wait
 from guest.mount.moves import Moves
@@ -26,7 +28,7 @@ _BURST = 16
 _PING_SECONDS = 1.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.25  # between attempts at a lock that others hold
 _LONG_WAIT_SECONDS = 3.0
-_PING, _RETAKE, _REPORT, _TELL = -1, -2, -3, -4  # requests of our own
+_PING, _RETAKE, _REPORT, _TELL, _DEFERRED = -1, -2, -3, -4, -5  # requests of our own
 _ALONE = frozenset(
     {fuse.UNLINK, fuse.RMDIR, fuse.RENAME, fuse.GETLK, fuse.SETLK, fuse.SETLKW, _RETAKE, _REPORT}
 )
@@ -60,6 +62,7 @@ class FuseSession:
         self._unanswered: deque[tuple[Message, Request, Work]] = deque()
         self._refused: list[tuple[Message, Request, Work]] = []  # until the locks are retaken
         self._held_back: deque[Request] = deque()
+        self._deferred: deque[Callable[[], None]] = deque()
         self._interrupted: dict[int, bool] = {}  # for each request that may wait for a lock
         self._waiting: dict[int, Request] = {}  # between two attempts
         self._waits: dict[int, tuple[Wait, float]] = {}  # and when each becomes a long one
@@ -67,7 +70,9 @@ class FuseSession:
         self._invalidator = Invalidator()
         self._roots: dict[int, Node] = {}
         self._nodes = Nodes()
-        spares, locks = Spares(spare), Locks(self._nodes)
+        spares = Spares(spare)
+        self.draft = Draft(spare / "draft", spares)
+        locks = Locks(self._nodes, self.draft.covers)
         files = Files(self._nodes, spares, locks)
         moves = Moves(self._nodes, spares, self._roots)
         self._files, self._locks = files, locks
@@ -111,8 +116,15 @@ class FuseSession:
             self._nodes.drop(root, name)
         root.path = path
 
-    def show(self, folders: Iterable[bytes]) -> None:
-        self._files.show(folders)
+    def show(self, folders: Iterable[bytes], draft: bytes = b"") -> None:
+        self._files.show(folders := [*folders])
+        if draft:
+            self.draft.show(draft, folders)
+
+    def between_requests(self, work: Callable[[], None]) -> None:
+        """For a change to the draft, which no request may see halfway."""
+        self._deferred.append(work)
+        self._take((_DEFERRED, 0, _NOBODY, b""))
 
     def tell(self, difference: bytes, path: bytes) -> None:
         """Has the host tell the user of one of `calls.DIFFERENCES`."""
@@ -193,7 +205,8 @@ class FuseSession:
     def _must_wait(self, opcode: int) -> bool:
         if not self._unanswered:
             return False
-        return opcode in _ALONE or self._unanswered[0][1][0] in _ALONE or bool(self._refused)
+        is_alone = opcode in _ALONE or self._unanswered[0][1][0] in _ALONE
+        return is_alone or bool(self._refused or self.draft.root)
 
     def _recover(self, *, has_retaken: bool) -> None:
         if not (self._unanswered or has_retaken):
@@ -217,7 +230,11 @@ class FuseSession:
             if node.gone and opcode not in _LETS_GO:
                 self._finish(request, [], errno.ESTALE)
             else:
-                self._advance(request, self._handlers[opcode](node, body), None)
+                steps = self._handlers[opcode](node, body)
+                self._advance(request, self.draft.over(steps) if self.draft.root else steps, None)
+        elif opcode == _DEFERRED:
+            with contextlib.suppress(OSError):
+                self._deferred.popleft()()
         elif opcode == fuse.RELEASEDIR:
             self._finish(request, self._files.releasedir(body))
         elif opcode == fuse.FORGET:

@@ -53,6 +53,9 @@ class Spares:
         os.link(self._root + spare, self._root + (other := self._new_path()))
         return other
 
+    def move(self, spare: bytes, place: bytes) -> None:
+        os.rename(self._root + spare, place)
+
     def discard(self, spare: bytes) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self._root + spare)

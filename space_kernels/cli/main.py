@@ -10,6 +10,7 @@ from space_kernels.base.paths import SYSTEM_VARIABLE
 from space_kernels.cli import (
     daemon,
     doctor,
+    drafts,
     folders,
     images,
     kernels,
@@ -52,6 +53,7 @@ class _Commands(click.Group):
         *kernels.COMMANDS,
         *folders.COMMANDS,
         *snapshots.COMMANDS,
+        *drafts.COMMANDS,
         *network.COMMANDS,
     ],
     context_settings={"help_option_names": ["-h", "--help"]},

@@ -8,10 +8,14 @@ from pathlib import Path
 import click
 
 from space_kernels.base.units import format_size
-from space_kernels.cli.terminal import json_option, kernel_argument, say, say_json, say_table
+from space_kernels.cli.terminal import json_option, kernel_argument, say, say_json, say_table, warn
 from space_kernels.client.daemon import Client
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.protocol import calls
+
+_interrupt_option = click.option(
+    "--interrupt", is_flag=True, help="Stop a cell that was running in the snapshot."
+)
 
 
 @click.command()
@@ -41,19 +45,55 @@ def snapshots(kernel: str | None, as_json: bool) -> None:
 @click.command()
 @kernel_argument
 @click.argument("snapshot")
-def rollback(kernel: str, snapshot: str) -> None:
+@click.option("--files", is_flag=True, help="Also put back the files that it has changed since.")
+@_interrupt_option
+def rollback(kernel: str, snapshot: str, files: bool, interrupt: bool) -> None:
     """Return a kernel to one of its snapshots. The present is saved first."""
-    undo = Client().ask(calls.Rollback(kernel, snapshot))
-    say(f"To undo this, roll back to {undo}.", err=True)
+    if files:
+        _report("Undone", done := Client().ask(calls.Rewind(kernel, snapshot, interrupt)))
+        say(f"To undo this, roll back to {done.before} with --files.", err=True)
+    else:
+        before = Client().ask(calls.Rollback(kernel, snapshot, interrupt))
+        say(f"To undo this, roll back to {before}.", err=True)
+
+
+def _report(verb: str, done: calls.Rewound) -> None:
+    rows = [(f"{verb}:", cell.line) for cell in done.cells]
+    say_table([*rows, *(("Put back:", path) for path in done.files)])
+    for text in done.warnings:
+        warn(text)
+
+
+@click.command()
+@kernel_argument
+def undo(kernel: str) -> None:
+    """Take back the last cell: variables, processes, the kernel's disk, and your files."""
+    _report("Undone", Client().ask(calls.Undo(kernel)))
+
+
+@click.command()
+@kernel_argument
+def redo(kernel: str) -> None:
+    """Take back the last undo, if no cell has run since."""
+    _report("Redone", Client().ask(calls.Redo(kernel)))
+
+
+@click.command()
+@click.argument("snapshots", nargs=-1, required=True)
+def forget(snapshots: tuple[str, ...]) -> None:
+    """Delete snapshots."""
+    for snapshot in snapshots:
+        Client().ask(calls.Forget(snapshot))
 
 
 @click.command()
 @kernel_argument
 @click.option("--snapshot", help="Fork this snapshot, even of a kernel that has ended.")
 @click.option("--count", type=click.IntRange(1, 64), default=1, help="How many forks to make.")
-def fork(kernel: str, snapshot: str | None, count: int) -> None:
+@_interrupt_option
+def fork(kernel: str, snapshot: str | None, count: int, interrupt: bool) -> None:
     """Make an independent kernel from another, and print its id. It runs until `stop`."""
-    say("\n".join(Client().ask(calls.Fork(kernel, snapshot, count))))
+    say("\n".join(Client().ask(calls.Fork(kernel, snapshot, count, interrupt))))
 
 
 @click.command("export-disk")
@@ -94,4 +134,4 @@ def rotate(to: str | None) -> None:
         say(f'Now set key = "{to}" under [snapshots] in config.toml.')
 
 
-COMMANDS = [checkpoint, snapshots, rollback, fork, export_disk, key]
+COMMANDS = [checkpoint, snapshots, rollback, undo, redo, forget, fork, export_disk, key]

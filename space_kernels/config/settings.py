@@ -40,6 +40,7 @@ class Profile:
     deny: tuple[str, ...] = ()
     package_index: bool = False
     mounts: tuple[Mount, ...] = ()
+    undo: bool | None = None  # None: for notebooks under a Jupyter server
 
     @property
     def reads_index(self) -> bool:
@@ -94,10 +95,11 @@ _PROFILE_KEYS: dict[str, values.Reader] = {
     "allow": rules,
     "deny": rules,
     "package_index": values.switch,
-    "workspace": values.choice("rw", "ro", "none"),
+    "workspace": values.choice("rw", "draft", "ro", "none"),
     "workspace_root": values.choice("notebook", "project"),
     "workspace_show": values.list_of(values.matching(r"\.(?!\.$)[^/*]+", 'a name such as ".git"')),
     "mounts": read_mounts,
+    "undo": values.switch,
 }
 _profile_name = values.matching(
     r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}", "letters, digits, dots, hyphens and underscores"

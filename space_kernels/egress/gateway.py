@@ -16,7 +16,7 @@ from space_kernels.egress.access import Access
 from space_kernels.egress.addresses import Kind
 from space_kernels.egress.authority import Authority
 from space_kernels.egress.credentials import Credentials
-from space_kernels.egress.decisions import Decision, Decisions, OnBlocked, Refusal
+from space_kernels.egress.decisions import Decision, Decisions, OnBlocked, Refusal, inert
 from space_kernels.egress.dialer import Dialer
 from space_kernels.egress.package_index import PackageIndex
 from space_kernels.egress.policy import Destination, Policy
@@ -95,6 +95,10 @@ class Gateway:
     def log(self) -> list[Decision]:
         """The latest decisions, oldest first. `str` gives each one's line."""
         return list(self._decisions.log)
+
+    @property
+    def connected_to(self) -> list[str]:
+        return [inert(str(route)) for route in self._routes.values()]
 
     def state(self) -> bytes:
         """For the gateway of any VM that is restored from this one."""

@@ -1,5 +1,6 @@
 """Jupyter messages as they cross the link: the wire format, unsigned, and notices in its form."""
 
+import contextlib
 import json
 import uuid
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from space_kernels.link.streams import LARGEST_JUPYTER_MESSAGE
 
 DELIMITER = b"<IDS|MSG>"
 _LARGEST_HEADER, _LARGEST_PARSED = 2**16, 2**20
+_LONGEST_ID = 256
 TOO_LARGE = (
     f"A message was dropped because it is larger than {LARGEST_JUPYTER_MESSAGE // 2**20} MiB. "
     "Move large data through a file."
@@ -69,6 +71,20 @@ class Message:
             return json_object(self.frames[3]) if len(self.frames[3]) <= _LARGEST_PARSED else {}
         except ValueError:
             return {}
+
+    @property
+    def cell_id(self) -> str:
+        """Of the notebook's cell that a request runs, if its client says."""
+        with contextlib.suppress(ValueError):
+            found = json_object(self.frames[2][:_LARGEST_HEADER]).get("cellId")
+            if isinstance(found, str) and found.isprintable() and len(found) <= _LONGEST_ID:
+                return found
+        return ""
+
+    @property
+    def execution_count(self) -> int | None:
+        found = self.content.get("execution_count")
+        return found if isinstance(found, int) and 0 <= found < 2**31 else None
 
 
 def compose(

@@ -11,10 +11,12 @@ from typing import Annotated, Any, Generic, Literal, TypeVar, get_args
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from space_kernels.base.time_zone import Zone
+from space_kernels.errors import SpaceKernelsError
 from space_kernels.snapshots.manifest import Summary
 
 R = TypeVar("R")
 State = Literal["running", "paused", "suspended", "exited"]
+RunState = Literal["queued", "running", "input", "ended"]
 Line = Annotated[str, Meta(pattern=r"\A[^\x00-\x1f\x7f\ud800-\udfff]{1,256}\Z")]
 Label = Annotated[str, Meta(pattern=r"\A[^\ud800-\udfff]{0,4096}\Z")]
 Labels = Annotated[dict[Line, Label], Meta(max_length=32)]
@@ -22,6 +24,7 @@ Port = Annotated[int, Meta(ge=0, le=65535)]
 Rules = Annotated[list[str], Meta(max_length=1000)]
 # The relay's own messages carry this in their metadata, with the kind of notice that they are.
 NOTICE, ROLLBACK = "space_kernels_notice", "rollback"
+SERVER = "jupyter-server"  # the label in which a Jupyter server notes a kernel's sessions
 BRIDGED = "bridged"  # labels a kernel whose client restarts it by starting another
 
 
@@ -42,7 +45,7 @@ class Limits(Struct, frozen=True, forbid_unknown_fields=True):
     allow: Rules | None = None  # in place of all that the profile allows
     deny: Rules = []
     package_index: bool | None = None  # by default, kept unless `allow` is given
-    workspace: Literal["rw", "ro", "none"] | None = None
+    workspace: Literal["rw", "draft", "ro", "none"] | None = None
 
 
 class Pool(Struct):
@@ -61,6 +64,7 @@ class Launched(Struct):
     connection: dict[str, Any]  # as in Jupyter's connection file
     run: int  # counts the kernel's processes
     warning: str | None
+    undo: bool = False
 
 
 class Description(Struct):
@@ -79,6 +83,9 @@ class Description(Struct):
     drained: bool | UnsetType = UNSET  # a daemon suspended it mid-cell, to be drained or to stop
     host: str | UnsetType = UNSET  # the other host that holds it
     user: str | UnsetType | None = UNSET  # on a system daemon
+    undo: bool | UnsetType = UNSET
+    draft: bool | UnsetType = UNSET
+    rewound_cell: bool | UnsetType = UNSET  # it runs a cell that was running in its snapshot
 
 
 @dataclass(frozen=True)
@@ -107,6 +114,84 @@ class SecretUse(Struct):
     name: str
     profile: str
     hosts: list[str]
+
+
+class Cell(Struct):
+    """One run of a cell."""
+
+    id: str  # in its notebook, or empty
+    line: str  # its first
+    time: float
+    count: int | None
+
+
+class Step(Struct):
+    """Cells that go back together."""
+
+    snapshot: str | None  # from before them
+    cells: list[Cell]
+    files: list[str]  # the first few that they changed
+    file_count: int
+    hosts: list[str]
+
+
+class Past(Struct):
+    steps: list[Step]  # newest first
+    forgotten: list[Cell]  # whose latest run the kernel does not remember
+    can_redo: bool
+
+
+class Rewound(Struct):
+    before: str  # the snapshot that holds what was the present
+    cells: list[Cell]
+    files: list[str]
+    left: dict[str, str]  # the files that were not put back, and why
+    warnings: list[str]  # about those, the network, and whatever else is not as it was
+
+
+class Ended(Struct):
+    """A snapshot that has outlived its kernel."""
+
+    snapshot: Summary
+    note: str  # the last that a Jupyter server put on it, if any
+
+
+class DraftChange(Struct):
+    path: str  # within the workspace
+    kind: str  # added, modified or deleted
+    diff: str | None
+    conflict: bool  # the host has changed it since
+
+
+class Applied(Struct):
+    paths: list[str]
+    refused: dict[str, str]  # and why
+
+    def refusal(self) -> SpaceKernelsError | None:
+        shown = ", ".join(f"{path!r} ({why})" for path, why in [*self.refused.items()][:20])
+        cause = (
+            f"{len(self.refused)} change(s) were not applied, and {len(self.paths)} were: {shown}."
+        )
+        fix = (
+            "They stay in the draft. Compare them with `changes`, and make those edits on the host."
+        )
+        return SpaceKernelsError(cause, fix) if self.refused else None
+
+
+class Run(Struct):
+    """A cell whose output is kept."""
+
+    id: str  # of its request
+    cell: str
+    code: str  # its start
+    count: int | None
+    state: RunState
+    end: int  # the `first` of the output that is yet to come
+
+
+class OutputPage(Struct):
+    messages: list[dict[str, Any]]  # each has a type and a content, as on iopub
+    next: int
 
 
 class Exit(Struct):
@@ -186,6 +271,7 @@ class Start(Call[Launched]):
     lasting: bool = False
     labels: Labels | None = None
     limits: Limits | None = None
+    undo: bool | None = None
 
 
 class Attach(KernelCall[Launched]):
@@ -259,11 +345,73 @@ class Rollback(KernelCall[str]):
     """Gives the snapshot that undoes it."""
 
     snapshot: str
+    interrupt: bool = False  # a cell that was running in the snapshot
+
+
+class Rewind(KernelCall[Rewound]):
+    """A rollback with files."""
+
+    snapshot: str
+    interrupt: bool = False
+
+
+class Undo(KernelCall[Rewound]): ...
+
+
+class Redo(KernelCall[Rewound]): ...
+
+
+class Point(KernelCall[None]):
+    """Returns once the next cell can be undone on its own."""
+
+
+class Timeline(KernelCall[Past]): ...
+
+
+class WasBusy(Call[bool]):
+    """Whether a cell was running in the snapshot."""
+
+    snapshot: str
+
+
+class Forget(Call[None]):
+    snapshot: str
+
+
+class Rename(Call[Summary]):
+    """The snapshot gets a new id too."""
+
+    snapshot: str
+    name: str
+
+
+class EndedSnapshots(Call[list[Ended]]): ...
+
+
+class Changes(KernelCall[list[DraftChange]]):
+    """Like `Apply`, it also serves a kernel that has ended with changes in its draft."""
+
+
+class Apply(KernelCall[Applied]):
+    paths: Annotated[list[Label], Meta(max_length=1000)] = []  # all, if there are none
+
+
+class Runs(KernelCall[list[Run]]): ...
+
+
+class Output(KernelCall[OutputPage]):
+    run: str
+    first: Annotated[int, Meta(ge=0)] = 0
+
+
+class OutputSaved(KernelCall[None]):
+    runs: list[str]
 
 
 class Fork(KernelCall[list[str]]):
     snapshot: str | None = None
     count: Annotated[int, Meta(ge=1, le=64)] = 1
+    interrupt: bool = False
 
 
 class ExportDisk(Call[int]):

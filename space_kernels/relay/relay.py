@@ -50,6 +50,9 @@ class Observer(Protocol):
     def kernel_said(self, message: Message) -> None:
         """Called before the message goes out, so a notice sent from here comes first."""
 
+    def published(self, message: Message) -> None:
+        """Called with all that goes out on iopub, the relay's own messages too."""
+
 
 def _too_large(stream: Stream) -> str:
     most = LARGEST_FROM_CLIENT[_REQUESTS[stream]] // 2**20
@@ -107,6 +110,15 @@ class Relay:
     @property
     def has_work(self) -> bool:
         return self.has_held or self.has_sent or self._output_trails
+
+    @property
+    def has_sent_cell(self) -> bool:
+        owed = (request.type for _, request in self._unanswered.requests.values())
+        return "execute_request" in owed or self._output_trails
+
+    @property
+    def is_attached(self) -> bool:
+        return self._guest is not None
 
     @property
     def runs_cell(self) -> bool:
@@ -218,6 +230,7 @@ class Relay:
         message = compose(kind, content, self._session, parent)
         message.frames[2] = json.dumps(metadata).encode()
         self.sockets.publish(signed(self._key, message))
+        self._observer.published(message)
         self.pump_soon()
 
     def pump_soon(self) -> None:
@@ -354,6 +367,7 @@ class Relay:
             self.sockets.publish(signed(self._key, message))
             if is_idle(message):
                 self._unfinished.remove(message.parent_id)
+            self._observer.published(message)
         elif message.route and self._is_expected(stream, message):
             self.sockets.send(_REQUESTS[stream], signed(self._key, message))
             if stream is not Stream.STDIN:

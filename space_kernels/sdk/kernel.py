@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, ParamSpec, Self, cast
 
-from space_kernels.client.daemon import Client, warn_once
+from space_kernels.client.daemon import Client, log, warn_once
 from space_kernels.errors import BadInput, SpaceKernelsError
 from space_kernels.protocol import calls
 from space_kernels.provisioner import launch_request, share_request
@@ -36,6 +36,40 @@ class Snapshot:
     name: str | None
     created: datetime
     size: int
+
+
+@dataclass(frozen=True)
+class Rewound:
+    """What an undo or a redo did.
+
+    `cells` has each cell's first line. `files` were put back, and `left` says why others were not.
+    `warnings` tell of those, of the network, and of whatever else is not as it was.
+    """
+
+    cells: list[str]
+    files: list[str]
+    left: dict[str, str]
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Change:
+    """One difference between a draft and the host's folder.
+
+    `kind` is "added", "modified" or "deleted". `diff` is None unless both sides are short text.
+    With `conflict`, the host has changed the file since, and `apply` will refuse it.
+    """
+
+    path: str
+    kind: str
+    diff: str | None
+    conflict: bool
+
+
+def _rewound(done: calls.Rewound) -> Rewound:
+    for warning in done.warnings:
+        log.warning("%s", warning)
+    return Rewound([cell.line for cell in done.cells], done.files, done.left, done.warnings)
 
 
 def _snapshot(taken: Summary) -> Snapshot:
@@ -117,6 +151,8 @@ class AsyncKernel:
             raise BadInput(f"A cell cannot be {type(code).__name__}.", "Give its code as a str.")
         seconds, cap = _bound("timeout", timeout), _bound("max_output", max_output)
         async with self._turn():
+            if self._remote.has_undo:
+                await self._remote.ask(calls.Point(self.id))
             return await Execution(self._remote, seconds, cap, on_output).run(code)
 
     async def interrupt(self) -> None:
@@ -151,11 +187,47 @@ class AsyncKernel:
         found = map(_snapshot, await self._remote.ask(calls.Snapshots(self.id)))
         return sorted(found, key=lambda snapshot: snapshot.created)
 
-    async def rollback(self, snapshot: Snapshot | str) -> str:
-        """Return to a snapshot, or its id or name. The id that this returns undoes it."""
-        undo = await self._remote.ask(calls.Rollback(self.id, _reference(snapshot)))
+    async def forget(self, snapshot: Snapshot | str) -> None:
+        """Delete one of this kernel's snapshots."""
+        found = await self._remote.ask(calls.Snapshots(self.id))
+        named = [each.id for each in found if each.name == snapshot]
+        await self._remote.ask(calls.Forget(named[-1] if named else _reference(snapshot)))
+
+    async def rollback(self, snapshot: Snapshot | str, *, files: bool = False) -> str:
+        """Return to a snapshot, or its id or name. The id that this returns undoes it.
+
+        With `files`, those that the kernel has changed since go back too. That needs `undo`.
+        """
+        if files:
+            _rewound(done := await self._remote.ask(calls.Rewind(self.id, _reference(snapshot))))
+            before = done.before
+        else:
+            before = await self._remote.ask(calls.Rollback(self.id, _reference(snapshot)))
         self._unchecked.rolled_back = True
-        return undo
+        return before
+
+    async def undo(self) -> Rewound:
+        """Take back the last cell: variables, processes, the kernel's disk, and your files."""
+        return _rewound(await self._remote.ask(calls.Undo(self.id)))
+
+    async def redo(self) -> Rewound:
+        """Take back the last `undo`, if no cell has run since."""
+        return _rewound(await self._remote.ask(calls.Redo(self.id)))
+
+    async def changes(self) -> list[Change]:
+        """How the kernel's draft differs from the host's folder."""
+        found = await self._remote.ask(calls.Changes(self.id))
+        return [Change(each.path, each.kind, each.diff, each.conflict) for each in found]
+
+    async def apply(self, *paths: str | os.PathLike[str]) -> list[str]:
+        """Write the draft to the host, or just these files and folders. Returns what it wrote.
+
+        A file that the host has changed since is refused, with an error after the rest are written.
+        """
+        applied = await self._remote.ask(calls.Apply(self.id, [os.fspath(each) for each in paths]))
+        if refusal := applied.refusal():
+            raise refusal
+        return applied.paths
 
     async def fork(
         self, count: int = 1, *, snapshot: Snapshot | str | None = None, lasting: bool = False
@@ -247,17 +319,18 @@ async def async_start(
     workspace: Workspace | None = None,
     package_index: bool = False,
     lasting: bool = False,
+    undo: bool | None = None,
 ) -> AsyncKernel:
     """Start a kernel in a microVM, with `cwd` or else the current folder as its workspace.
 
     `allow`, `deny` and `workspace` can only narrow the profile. `allow` replaces all that it
     allows, its package index too unless `package_index` is set. A kernel that is not `lasting`
-    ends with its handle or this process.
+    ends with its handle or this process. With `undo`, each cell can be taken back.
     """
     narrowed = limits(allow, deny, workspace, package_index)
     remote = Remote(Client(), str(uuid.uuid4()))
     key, launch = secrets.token_hex(16), launch_request(remote.client, cwd, os.environ)
-    start = calls.Start(remote.id, key, profile, launch, lasting, limits=narrowed)
+    start = calls.Start(remote.id, key, profile, launch, lasting, limits=narrowed, undo=undo)
     if warning := (await remote.attach(start)).warning:
         warn_once(warning)
     return AsyncKernel(remote, ends_with_us=not lasting)
@@ -267,6 +340,8 @@ async def async_start(
 async def async_attach(kernel_id: str) -> AsyncKernel:
     """A handle on a kernel that exists, by its id or a prefix. Closing it leaves the kernel be."""
     client = Client()
-    remote = Remote(client, (await client.async_ask(calls.Describe(kernel_id))).id)
+    described = await client.async_ask(calls.Describe(kernel_id))
+    remote = Remote(client, described.id)
+    remote.has_undo = described.undo is True
     remote.connection = await remote.ask(calls.Connection(remote.id))
     return AsyncKernel(remote, ends_with_us=False)

@@ -6,7 +6,7 @@ from typing import Literal
 from space_kernels.errors import BadInput
 from space_kernels.protocol.calls import Limits
 
-Workspace = Literal["rw", "ro", "none"]
+Workspace = Literal["rw", "draft", "ro", "none"]
 
 
 def limits(

@@ -14,12 +14,14 @@ class Remote:
         self.client, self.id = client, kernel_id
         self.connection: dict[str, Any] = {}
         self.rolled_back = False  # by this handle, since its last cell began
+        self.has_undo = False
         self._attachment: Response[calls.Launched] | None = None
 
     async def attach(self, call: calls.Start | calls.Attach) -> calls.Launched:
         attachment = await self.client.async_open(call)
         launched = await attachment.async_result(lambda text: log.info("%s", text))
         self._attachment, self.connection = attachment, launched.connection
+        self.has_undo = launched.undo
         return launched
 
     def detach(self) -> None:

@@ -20,6 +20,7 @@ class Policy:
     keep: float
     quota: int | None = None
     keep_by_kernel: Mapping[str, float] = field(default_factory=dict)
+    unthinned: Collection[str] = ()
 
 
 def outdated(
@@ -27,7 +28,7 @@ def outdated(
 ) -> set[str]:
     kept_for = policy.keep_by_kernel
     expired = {s.id for s in snapshots if now - s.created > kept_for.get(s.kernel, policy.keep)}
-    return (expired | thinned(snapshots, now)) - set(protected)
+    return (expired | (thinned(snapshots, now) - set(policy.unthinned))) - set(protected)
 
 
 def thinned(snapshots: Iterable[Summary], now: float) -> set[str]:

@@ -27,6 +27,7 @@ from space_kernels.daemon.vm.disk import Disk
 from space_kernels.daemon.vm.kernel_setup import KernelSetup
 from space_kernels.daemon.vm.sandbox import Sandbox
 from space_kernels.errors import SpaceKernelsError
+from space_kernels.history.segment import Segment
 from space_kernels.images.library import GuestKernel
 from space_kernels.link.streams import Stream
 from space_kernels.snapshots.catalog import Catalog
@@ -46,6 +47,7 @@ STEPS = [
     (Catalog, "commit"),
     (KernelTable, "put"),
     (Store, "collect"),
+    (Segment, "add"),
     (KernelTable, "delete_if_ended"),
 ]
 

@@ -54,13 +54,13 @@ def _drop_capabilities():
         raise OSError(ctypes.get_errno(), "Cannot drop capabilities")
 
 
-def _serve(name, device, control, *, shares=None, show=(), replay=False):
-    shares = shares or {"": True}
+def _serve(name, device, control, *, shares=None, show=(), replay=False, draft=False):
+    shares = shares or {"": not draft}
     shares = [Share(str(HOST / path), write, tuple(show), ()) for path, write in shares.items()]
     link = deque()
     session = FuseSession(link.append, FOLDER / f"{name}-spare")
     session.point(device, bytes(HOST))
-    session.show(os.fsencode(share.root) for share in shares)
+    session.show((os.fsencode(share.root) for share in shares), bytes(HOST) * draft)
     server = View(shares)
     appending = os.O_WRONLY | os.O_CREAT | os.O_APPEND
     calls, told = (os.open(FOLDER / each, appending) for each in ("calls", "notices"))

@@ -40,6 +40,13 @@ def test_ordinary_programs_work(run, tmp_path, name):
     assert {p.name for p in on_host if p.name.startswith(".")} <= {".space-kernels", ".gitignore"}
 
 
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_ordinary_programs_work_in_a_draft(run, tmp_path, name):
+    run("programs", name, draft=True)
+
+    assert not list((tmp_path / "host").iterdir())
+
+
 @pytest.mark.parametrize(
     "name",
     [

@@ -16,7 +16,8 @@ AUDIT_FORMAT = 1
 _AUDITED = ["kernel", "profile", "name", "snapshot", "count", "rule", "allow", "number", "lasting"]
 _AUDITED += ["folder", "write"]
 _UNAUDITED = {"status", "list", "describe", "snapshots", "egress_decisions", "kernelspecs", "watch"}
-_UNAUDITED |= {"folders", "dial", "secret_uses"}
+_UNAUDITED |= {"folders", "dial", "secret_uses", "point", "timeline", "was_busy", "ended_snapshots"}
+_UNAUDITED |= {"changes", "runs", "output", "output_saved"}
 
 
 class Audit:

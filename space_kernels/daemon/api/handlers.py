@@ -17,10 +17,11 @@ from space_kernels.base import files
 from space_kernels.base.revision import revision
 from space_kernels.config import kernelspecs
 from space_kernels.config.settings import Config
-from space_kernels.daemon.api.transport import Api, Transport
+from space_kernels.daemon.api.history_handlers import HistoryHandlers, checked_name
+from space_kernels.daemon.api.transport import Api
 from space_kernels.daemon.kernel.kernel import Attachment, Kernel
 from space_kernels.daemon.kernel.lifecycle import Event, State
-from space_kernels.daemon.users import folders, permissions
+from space_kernels.daemon.users import drafts, folders, permissions
 from space_kernels.daemon.users.kernels import UserKernels
 from space_kernels.daemon.vm.setting import remove_vm_folder
 from space_kernels.daemon.workspace.remote import RemoteWorkspaces
@@ -33,7 +34,7 @@ from space_kernels.snapshots.store import Summary
 _PIECE = 2**19
 
 
-class Handlers(Transport):
+class Handlers(HistoryHandlers):
     def _only_for_the_admin(self, what: str) -> None:
         if self._public:
             raise NotPermitted(f"On a shared daemon, only the admin can {what}.", "Ask them.")
@@ -41,9 +42,6 @@ class Handlers(Transport):
     def _config(self) -> Config:
         """For new VMs. A bad edit stops whoever can mend it, and nobody else."""
         return self._daemon.config.current() if self._public else self._daemon.config.checked()
-
-    def _find(self, call: calls.KernelCall[Any]) -> Kernel:
-        return self._kernels.find(call.kernel)
 
     def _visible(self) -> list[UserKernels]:
         return [self._kernels] if self._public else list(self._daemon.users.values())
@@ -175,7 +173,8 @@ class Handlers(Transport):
         return _launched(kernel)
 
     async def _call_mark(self, call: calls.Mark) -> None:
-        given = {"lasting": call.lasting, "labels": call.labels}
+        note = (call.labels or {}).get(calls.SERVER)
+        given = {"lasting": call.lasting, "labels": call.labels, "last_note": note}
         await self._find(call).update(**{k: v for k, v in given.items() if v is not None})
 
     async def _call_restart(self, call: calls.Restart) -> calls.Launched:
@@ -188,10 +187,10 @@ class Handlers(Transport):
 
     async def _call_release(self, call: calls.Release) -> None:
         if kernel := self._kernels.by_id.get(call.kernel):
-            await self._kernels.stop(kernel)
+            self._warnings += filter(None, [await self._kernels.stop_with_draft(kernel)])
 
     async def _call_stop(self, call: calls.Stop) -> None:
-        await self._kernels.stop_by_id(call.kernel)
+        self._warnings += filter(None, [await self._kernels.stop_by_id(call.kernel)])
 
     async def _call_connection(self, call: calls.Connection) -> dict[str, Any]:
         self._kernels.open_to(self._caller, kernel := self._find(call))
@@ -243,9 +242,7 @@ class Handlers(Transport):
         await self._find(call).apply(Event.RESUME)
 
     async def _call_checkpoint(self, call: calls.Checkpoint) -> calls.Checkpointed:
-        name = call.name
-        if name is not None and not (name.strip() and name.isprintable() and len(name) <= 200):
-            raise BadInput(f"{name!r} cannot name a snapshot.", "Use a short line of text.")
+        name = None if call.name is None else checked_name(call.name)
         kernel = self._find(call)
         if name and self._public:
             await self._kernels.cleanup.done()
@@ -258,7 +255,7 @@ class Handlers(Transport):
         return await self._kernels.snapshots(call.kernel)
 
     async def _call_rollback(self, call: calls.Rollback) -> str:
-        return await self._kernels.roll_back(self._find(call), call.snapshot)
+        return await self._kernels.roll_back(self._find(call), call)
 
     async def _call_fork(self, call: calls.Fork) -> list[str]:
         forks = await self._kernels.fork(self._caller, call)
@@ -356,7 +353,8 @@ def _connection_info(kernel: Kernel) -> dict[str, Any]:
 
 
 def _launched(kernel: Kernel) -> calls.Launched:
-    return calls.Launched(_connection_info(kernel), kernel.run, kernel.machine.warning)
+    info, undo = _connection_info(kernel), kernel.record.spec.undo
+    return calls.Launched(info, kernel.run, kernel.machine.warning, undo)
 
 
 def _described(kernel: Kernel) -> calls.Description:
@@ -377,6 +375,9 @@ def _described(kernel: Kernel) -> calls.Description:
         labels=record.labels,
         drained=kernel.drained or UNSET,
         host=host,
+        undo=record.spec.undo or UNSET,
+        draft=drafts.has_draft(record.spec) or UNSET,
+        rewound_cell=bool(sandbox and sandbox.runs_rewound_cell) or UNSET,
     )
 
 

@@ -22,8 +22,10 @@ from space_kernels.daemon.api.idle_exit import IdleExit
 from space_kernels.daemon.api.monitoring import Monitoring
 from space_kernels.daemon.api.rations import Rationed, Rations
 from space_kernels.daemon.daemon import Daemon
+from space_kernels.daemon.kernel.kernel import Kernel
 from space_kernels.daemon.users.kernels import UserKernels
 from space_kernels.errors import BadInput, NotPermitted, SpaceKernelsError
+from space_kernels.protocol.calls import KernelCall
 
 _MOST_UNREAD = 2**20
 _ADMIN = {"admin": True}
@@ -87,6 +89,9 @@ class Transport(web.RequestHandler):
 
         sent.add_done_callback(on_sent)
         return sent
+
+    def _find(self, call: KernelCall[Any]) -> Kernel:
+        return self._kernels.find(call.kernel)
 
     def _progress(self, text: str) -> None:
         self._say(progress=text)

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any, Protocol
 
-from space_kernels.daemon.kernel import file_notices, notices
+from space_kernels.daemon.kernel import file_notices, greetings, notices
 from space_kernels.daemon.storage.formats import Record
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.link.jupyter import Message
@@ -27,13 +27,17 @@ class Listener(Protocol):
 
     def shut_down_asleep(self) -> None: ...
 
-    def notices_shown(self) -> None: ...
+    def record_changed(self) -> None: ...
 
     def obstacle_to_sharing(self, folder: str, write: bool) -> SpaceKernelsError | None: ...
 
     def folder_wanted(self) -> None: ...
 
     def signs_for(self, key_id: str) -> bool: ...
+
+    def cell_asked_for(self, request: Message) -> None: ...
+
+    def published(self, message: Message) -> None: ...
 
 
 class Clients:
@@ -61,6 +65,7 @@ class Clients:
         self.hold(asleep=False)
         self.relay.fail_sent("KernelDied", "The kernel was restarted.", quietly=True)
         self._record.notices, self.awaits_input = {}, False
+        self._record.debug_info = ""
         self.file_notices, self._cell = file_notices.FileNotices(), None
 
     def refuse_all(self, name: str, text: str) -> None:
@@ -133,6 +138,8 @@ class Clients:
 
     def client_said(self, stream: Stream, message: Message) -> bool:
         self.awaits_input &= message.type != "input_reply"
+        if message.type == "execute_request":
+            self._listener.cell_asked_for(message)
         if not self.asleep:
             if message.type in _WORK:
                 self._listener.worked()
@@ -143,14 +150,19 @@ class Clients:
             restart = bool(message.content.get("restart"))
             self.relay.answer(stream, message, {"status": "ok", "restart": restart})
             self._listener.shut_down_asleep()
-        else:
+        elif not greetings.answer(self.relay, stream, message, self._record):
             self._listener.worked()
             self._listener.wanted()
             return False
         return True
 
+    def published(self, message: Message) -> None:
+        self._listener.published(message)
+
     def kernel_said(self, message: Message) -> None:
         self._follow_cell(message)
+        if greetings.learn(message, self._record):
+            self._listener.record_changed()
         if message.type == "kernel_info_reply":
             message.frames[3] = json.dumps(self._labelled(message.content)).encode()
         elif message.type == "input_request":
@@ -166,7 +178,7 @@ class Clients:
                 pending, self._record.notices = self._record.notices, {}
                 for kind, notice in pending.items():
                     self.relay.notify(notice, message.parent, **{NOTICE: kind})
-                self._listener.notices_shown()
+                self._listener.record_changed()
         elif text := self._notice_about(message):
             last, self._last_notice = self._last_notice, (message.parent_id, text)
             if last != self._last_notice:

@@ -1,6 +1,7 @@
 """A kernel's way out. Its log and forwarded ports outlast each of its VMs and their gateways."""
 
 import dataclasses
+import itertools
 import logging
 from collections import deque
 from collections.abc import Callable
@@ -22,6 +23,11 @@ _LOGGED = 2000
 log = logging.getLogger(__name__)
 
 
+def _host_in(what: str) -> str:
+    """Of `GET https://example.org/page`, or `example.org:443`."""
+    return what.partition("://")[2].partition("/")[0] or what
+
+
 class Egress:
     def __init__(
         self, record: Record, storage: UserStorage, networks: Networks, on_blocked: OnBlocked
@@ -40,6 +46,14 @@ class Egress:
     @property
     def decisions(self) -> list[Decision]:
         return [*self._earlier, *(self._gateway.log if self._gateway else ())][-_LOGGED:]
+
+    def reached_since(self, moment: float) -> list[str]:
+        """With each connection that is still open, which may have been used."""
+        recent = itertools.takewhile(lambda each: each.time >= moment, reversed(self.decisions))
+        allowed = [each.what for each in recent if each.outcome == "allowed"]
+        return sorted(
+            {*map(_host_in, (*allowed, *(self._gateway.connected_to if self._gateway else ())))}
+        )
 
     async def variables(self) -> dict[str, str]:
         if not self._record.spec.network:

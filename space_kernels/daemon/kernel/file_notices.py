@@ -81,6 +81,10 @@ _TEXTS = {
     "from one place at a time.",
     "own_pipe": "{path} is a pipe or socket, which connects only programs within one kernel. To "
     "reach the host or another kernel, exchange plain files, or use the network.",
+    "not_kept": "The change to {path} cannot be undone: its old content could not be read, or is "
+    "more than the {detail} that are kept between two snapshots. Copy such a file before you "
+    "change it.",
+    "not_recorded": "Some of this cell's changes to files cannot be undone. {detail}.",
     "owner": "A program in this kernel gave one of the host's files another owner, which has no "
     f"effect. {_ON_HOST}",
     "beside": "{path} is on this kernel's own disk, and ends with the kernel. To keep it, write it "
@@ -185,7 +189,11 @@ class FileNotices:
             if is_due and not _is_superseded(notice, [*due, *self._under_this_cell]):
                 news.setdefault(_subject(notice), notice)
         # What went wrong comes before what was only looked for.
-        chosen = sorted(news.values(), key=lambda each: each.reason in _LOOKS)[:MOST_LINES]
+        ordered = sorted(news.values(), key=lambda each: each.reason in _LOOKS)
+        firsts = {each.reason: each for each in reversed(ordered)}.values()  # no kind goes untold
+        chosen = [
+            each for place, each in enumerate(ordered) if place < MOST_LINES or each in firsts
+        ]
         if len(self._told) > _MOST_REMEMBERED:
             self._told.clear()
         self._told.update(map(_subject, chosen))

@@ -6,21 +6,26 @@ event up again, under the state that it then finds.
 
 import asyncio
 import contextlib
+import functools
 import logging
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from msgspec.structs import replace
+
 from space_kernels.base.tasks import Job, explain, spawn
 from space_kernels.daemon.kernel import activity, lifecycle, notices
 from space_kernels.daemon.kernel.clients import Clients
+from space_kernels.daemon.kernel.kept_output import KeptOutput
 from space_kernels.daemon.kernel.lifecycle import AUTOMATIC, Event, Facts, State, Step
 from space_kernels.daemon.kernel.machine import Machine
 from space_kernels.daemon.kernel.ownership import Need, Ownership
 from space_kernels.daemon.kernel.services import Services
 from space_kernels.daemon.kernel.timers import Timers
-from space_kernels.daemon.storage.formats import Record, RunningVm, VmSpec
+from space_kernels.daemon.kernel.undo import Undo
+from space_kernels.daemon.storage.formats import Record, Rewinding, RunningVm, VmSpec
 from space_kernels.daemon.storage.user_storage import UNDO
 from space_kernels.daemon.templates.templates import Template
 from space_kernels.daemon.vm.restore import Restorable
@@ -29,8 +34,12 @@ from space_kernels.egress.decisions import FAILED, WARNED, Decision, Remedy
 from space_kernels.egress.inbound import Join
 from space_kernels.egress.rules import Rule
 from space_kernels.errors import SpaceKernelsError
+from space_kernels.history.events import Cause
+from space_kernels.history.rewind import Report
+from space_kernels.link.jupyter import Message
 from space_kernels.link.streams import Stream
 from space_kernels.protocol.calls import ROLLBACK, Launch
+from space_kernels.relay.lost_requests import is_idle
 from space_kernels.snapshots.store import Summary
 from space_kernels.vmm.process import identity
 
@@ -58,7 +67,7 @@ class Owner(Protocol):
     async def admit(self, kernel: "Kernel") -> None:
         """Returns once there is room for its VM, or raises."""
 
-    async def stop(self, kernel: "Kernel") -> None: ...
+    async def stop_with_draft(self, kernel: "Kernel") -> object: ...
 
 
 @dataclass(eq=False)
@@ -102,12 +111,27 @@ class Kernel:
             lambda notice: self.clients.file_differs(notice),
             lambda text: self.clients.tell(notices.MEMORY, text),
             ownership.vm_started,
+            lambda: self.undo.history,
             running,
             on_record,
         )
         sockets, asleep = services.storage.paths.sockets, self.state is not State.STARTING
         self.clients = Clients(record, sockets, self, asleep=asleep)
         self.relay = self.clients.relay
+        self.undo: Undo = Undo(
+            record,
+            services,
+            self.machine.egress,
+            lambda: self.save_unasked(Event.POINT),
+            functools.partial(self.clients.tell, notices.UNDO),
+        )
+        histories = services.storage.histories
+        histories.living.add(record.folder)
+        self.output = KeptOutput(
+            record, histories, functools.partial(self.clients.tell, notices.OUTPUT)
+        )
+        if asleep:
+            self.output.carry_on()
 
     @property
     def exit_code(self) -> int | None:
@@ -183,8 +207,10 @@ class Kernel:
             if self.busy or (before in (State.STARTING, State.ADOPTING) and self.record.snapshot):
                 self.worked()
             sandbox.report_to(self)
+            self.undo.point_soon()
         else:
             self._timers.stop()
+            self.undo.cancel()
             self.worked()
 
     @contextlib.asynccontextmanager
@@ -194,6 +220,8 @@ class Kernel:
                 if adopted and self.state is State.ADOPTING:
                     await self._adopt()
                 self.ownership.confirm(need)
+                if self.record.rewinding and adopted and need is not Need.NOTHING:
+                    self._tell_of_rewind(await self._rewind_files())
                 yield
             except SpaceKernelsError:
                 raise
@@ -218,15 +246,20 @@ class Kernel:
             return await self._apply(event, name)
 
     def _plan(self, event: Event) -> lifecycle.Transition | None:
+        if event is Event.POINT and not self.undo.needs_point:
+            return None
         files = self.machine.sandbox.files if self.machine.sandbox else None
         waits = self.clients.awaits_input or bool(files and files.waiting)
-        facts = Facts(self.machine.has_vm, self.busy, self.attached, waits)
+        # Only a cell puts off a point, since only a cell's end asks for it again.
+        busy = self._has_cell() if event is Event.POINT else self.busy
+        facts = Facts(self.machine.has_vm, busy, self.attached, waits)
         return lifecycle.plan(self.state, event, facts)
 
     async def _apply(self, event: Event, name: str | None = None) -> Summary | None:
-        machine, summary = self.machine, None
+        machine, summary, taken = self.machine, None, None
         if (transition := self._plan(event)) and Step.CAPTURE in transition.steps:
             await machine.prepare_to_save(last=Step.DISCARD in transition.steps)
+            await self.undo.open()
             if event not in AUTOMATIC:
                 self._require(process=event is not Event.SET_ASIDE)
         if not (transition := self._plan(event)):  # a cell or an exit may have come meanwhile
@@ -236,14 +269,20 @@ class Kernel:
                 match step:
                     case Step.HOLD_CLIENTS:
                         self.clients.hold(asleep=True)
+                    case Step.DELAY_CLIENTS:
+                        self.clients.hold(asleep=False)
+                    case Step.SERVE_CLIENTS:
+                        self._serve_clients()
                     case Step.FREEZE:
                         await machine.freeze()
                     case Step.CAPTURE:
-                        await machine.capture(busy=self.busy, last=Step.DISCARD in transition.steps)
+                        taken = await self._capture(event, last=Step.DISCARD in transition.steps)
                     case Step.THAW:
                         await machine.thaw()
                     case Step.STORE:
                         summary = await machine.store(name)
+                        if not taken:
+                            await self.undo.snapshot_copied(summary.created)
                     case Step.DISCARD:
                         await machine.discard()
                     case Step.RESTORE:
@@ -257,6 +296,22 @@ class Kernel:
             self._services.cleanup.saved(summary)
         return summary
 
+    async def _capture(self, event: Event, *, last: bool) -> float | None:
+        runs_cell = self._has_cell()
+        is_quiet = not runs_cell and self.machine.exit_code is None
+        busy = runs_cell if event is Event.POINT else self.busy
+        if taken := await self.machine.capture(busy=busy, last=last):
+            await self.undo.snapshot_taken(taken, is_quiet=is_quiet)
+        return taken
+
+    def _has_cell(self) -> bool:
+        sandbox = self.machine.sandbox
+        return self.relay.has_sent_cell or bool(sandbox and sandbox.runs_rewound_cell)
+
+    def _serve_clients(self) -> None:
+        if self.state is State.RUNNING and self.machine.sandbox and not self.relay.is_attached:
+            self.clients.serve(self.machine.sandbox)
+
     async def _carry_on(self) -> None:
         """Undo a change of state that failed part of the way."""
         sandbox = self.machine.sandbox
@@ -266,8 +321,7 @@ class Kernel:
             with contextlib.suppress(Exception):  # then it is paused, and gets one more try
                 await self.machine.thaw()
             if not self.machine.is_frozen:
-                if self.state is State.RUNNING and self.clients.asleep:
-                    self.clients.serve(sandbox)
+                self._serve_clients()
             elif self._advance(Event.STALL):
                 self.clients.hold(asleep=True)
                 await self._resume_or_refuse()
@@ -292,8 +346,13 @@ class Kernel:
         async with self.machine.open(snapshot) as source:
             await self._restore(source, self.record.saved, exact=self.record.exact)
 
-    async def _restore(self, source: Restorable, saved: float, **how: bool) -> None:
+    async def _restore(
+        self, source: Restorable, saved: float, cause: Cause = Cause.RECOVERY, **how: bool
+    ) -> None:
+        await self.undo.open()
         sandbox = await self.machine.restore(source, saved, **how)
+        is_quiet = not source.meta.busy and sandbox.exit_code is None
+        await self.undo.restored(saved, cause, is_exact=how["exact"], is_quiet=is_quiet)
         # No client waits for that cell here, yet the kernel is busy with it.
         if source.meta.busy and not (how["exact"] and self.relay.has_sent):
             sandbox.await_rewound_cell()
@@ -317,7 +376,8 @@ class Kernel:
 
     def rewound(self, cause: str, kind: str = notices.REWOUND, name: str | None = None) -> None:
         """Tell the clients that all since the kernel's snapshot is undone."""
-        text = notices.rewound(cause, self.record.saved, name)
+        with_files = bool(self.record.rewinding)
+        text = notices.rewound(cause, self.record.saved, name, with_files=with_files)
         self.relay.fail_sent("KernelRewound", text)
         self.clients.tell_next_cell(kind, text)
         if self.relay.has_held:
@@ -369,15 +429,16 @@ class Kernel:
             text = notices.older_disk(record.saved if replaced else None)
             self.clients.tell_next_cell(notices.REWOUND, text)
         self.run += 1
+        self.undo.process_began()
         self.relay.sockets.advertise()
         self.relay.forget_shutdown_requests()
         self._advance(Event.START)
 
-    async def start_as_fork(self, source: Restorable, saved: float) -> None:
+    async def start_as_fork(self, source: Restorable, saved: float, *, interrupt: bool) -> None:
         async with self._turn(Need.RUN):
             self._require()
             await self._admit()
-            await self._restore(source, saved, exact=False, fork=True)
+            await self._restore(source, saved, exact=False, fork=True, interrupt=interrupt)
             self._advance(Event.START)
 
     async def adopt(self) -> None:
@@ -389,6 +450,8 @@ class Kernel:
         note = self.machine.to_adopt
         assert note
         await self.ownership.regain(note.vm)
+        if self.record.snapshot:
+            await self.undo.open()
         try:
             adopted = await self.machine.adopt()
         except Exception as error:
@@ -434,7 +497,7 @@ class Kernel:
         self._attachment = None
         self.ownership.changed()
         if not self.record.lasting:
-            await self._owner.stop(self)
+            await self._owner.stop_with_draft(self)
         elif self.state is State.EXITED:
             # An exit that the guest never heard of was a restart or a shutdown, cut short.
             await self._end_unattended(self.machine.exit_code == 0)
@@ -458,7 +521,7 @@ class Kernel:
                 return
         if not meant:
             log.warning("Kernel %s exited with status %s, unsaved.", self.id, self._exit_code)
-        await self._owner.stop(self)
+        await self._owner.stop_with_draft(self)
 
     def signal(self, number: int, *, leaving: bool) -> None:
         asleep = self.clients.asleep
@@ -488,26 +551,92 @@ class Kernel:
             raise SpaceKernelsError("The kernel is still starting.", "Try again.")
         return summary
 
-    async def roll_back(self, target: Summary) -> str:
+    async def roll_back(self, target: Summary, *, interrupt: bool = False) -> str:
         """Returns the snapshot that undoes it."""
         async with self._turn(Need.RUN):
-            self._require()
-            await self._admit()
-            async with self.machine.open(target.id) as source:
-                was_running = self.state is State.RUNNING
-                if not (present := await self._apply(Event.SET_ASIDE, UNDO)):
-                    raise SpaceKernelsError("The kernel is starting or stopping.", "Try again.")
-                set_aside_as = self.state
-                try:
-                    await self._restore(source, target.created, exact=False)
-                except Exception:
-                    if was_running:
-                        await self._resume_or_refuse()
-                    raise
-            self._require(process=self.state is not set_aside_as)
+            async with self._going_back(target) as (source, present):
+                how = {"exact": False, "interrupt": interrupt}
+                await self._restore(source, target.created, Cause.ROLLBACK, **how)
             self.rewound("A rollback was asked for.", ROLLBACK, target.name or target.id)
             self._advance(Event.ROLL_BACK)
             return present.id
+
+    async def rewind(
+        self, target: Summary, segment: int, cause: Cause, *, interrupt: bool = False
+    ) -> tuple[str, Report]:
+        """A rollback in which files go back too, to the start of that segment of its history."""
+        async with self._turn(Need.RUN):
+            async with self._going_back(target) as (source, present):
+                now = (await self.undo.outlines())[-1].number
+                await self.machine.commit_to(target, Rewinding(segment, now, cause))
+                try:
+                    report = await self._rewind_files()
+                    await self._restore(source, target.created, exact=False, interrupt=interrupt)
+                except Exception:
+                    await self._lose_vm("A rollback with files was asked for.")
+                    raise
+            name = target.name or target.id
+            text = notices.rewound("That was asked for", target.created, name, with_files=True)
+            self.relay.fail_sent("KernelRewound", text)
+            if cause is Cause.ROLLBACK_WITH_FILES:
+                self.clients.tell_next_cell(ROLLBACK, text)
+            self._advance(Event.ROLL_BACK)
+            return present.id, report
+
+    @contextlib.asynccontextmanager
+    async def _going_back(self, target: Summary) -> AsyncIterator[tuple[Restorable, Summary]]:
+        """Sets the present aside. The block replaces the VM, and the caller then advances."""
+        self._require()
+        await self._admit()
+        async with self.machine.open(target.id) as source:
+            self.machine.require_same_template(source)
+            was_running = self.state is State.RUNNING
+            if not (present := await self._apply(Event.SET_ASIDE, UNDO)):
+                raise SpaceKernelsError("The kernel is starting or stopping.", "Try again.")
+            set_aside_as = self.state
+            try:
+                yield source, present
+            except Exception:
+                if was_running and self.machine.sandbox:
+                    await self._resume_or_refuse()
+                raise
+        self._require(process=self.state is not set_aside_as)
+
+    async def _rewind_files(self) -> Report:
+        report = await self.undo.rewind_files()
+        await asyncio.to_thread(
+            self._services.storage.table.put, replace(self.record, rewinding=None)
+        )
+        self.record.rewinding = None
+        return report
+
+    def _tell_of_rewind(self, report: Report) -> None:
+        if texts := notices.about_rewind(report, ()):
+            self.clients.tell_next_cell(notices.UNDO, "\n".join(texts))
+
+    async def finish_rewind(self) -> None:
+        """For one that the last daemon had begun."""
+        if self.record.rewinding and self.state is not State.STOPPED:
+            async with self._turn(Need.RECORD):
+                pass  # any such turn begins with it
+
+    @contextlib.asynccontextmanager
+    async def awake(self) -> AsyncIterator[Sandbox]:
+        """For orders to its agent, whether or not its process lives."""
+        async with self._turn(Need.RUN):
+            self._require()
+            await self._apply(Event.RESUME)
+            if self.state is State.EXITED:
+                await self.machine.thaw()
+                await self._restore_latest()
+            if not (sandbox := self.machine.sandbox):
+                raise SpaceKernelsError("The kernel's VM is gone.", "Restart the kernel.")
+            yield sandbox
+
+    async def set_aside(self, name: str) -> Summary | None:
+        """For a kernel that is about to be stopped. After a failure it carries on."""
+        async with self._turn(Need.RECORD):
+            return await self._apply(Event.SET_ASIDE, name)
 
     async def update(self, **changes: Any) -> None:
         """Change its record, and make all changes to that last."""
@@ -609,12 +738,16 @@ class Kernel:
             if not self.stopped.is_set():
                 await part()
                 self.relay.close(keep=keep)
+                self.output.close()
+                self._services.storage.histories.release(self.record.folder)
                 self.stopped.set()
 
     # What its clients, its timers, its VM and its network tell it.
 
     def worked(self) -> None:
         self._timers.worked()
+        if self.state is State.RUNNING:
+            self.undo.point_soon()
         if self.state is State.EXITED:
             self._timers.refuse_later(lambda: self.relay.fail_held("KernelDied", " ".join(_EXITED)))
 
@@ -637,7 +770,7 @@ class Kernel:
     def shut_down_asleep(self) -> None:
         self._exit(0, "The kernel was shut down.")
 
-    def notices_shown(self) -> None:
+    def record_changed(self) -> None:
         self.write_note()
 
     def obstacle_to_sharing(self, folder: str, write: bool) -> SpaceKernelsError | None:
@@ -667,6 +800,19 @@ class Kernel:
                 self.clients.tell_next_cell(notices.NOT_SAVED, text)
             return False
         return True
+
+    def cell_asked_for(self, request: Message) -> None:
+        self.undo.client_said(request)
+        self.output.client_said(request)
+
+    def published(self, message: Message) -> None:
+        self.output.published(message)
+        if not self.record.spec.undo:
+            return
+        if message.type == "execute_input" and self.relay.owes(message.parent_id):
+            self.undo.cell_began(message.parent_id, message.execution_count)
+        elif message.parent.get("msg_type") == "execute_request" and is_idle(message):
+            self.undo.cell_ended(message.parent_id)
 
     def messages_arrived(self) -> None:
         self.relay.pump_soon()

@@ -22,10 +22,12 @@ Event = enum.Enum(
     "Event",
     "START RESTART ADOPT PAUSE RESUME CHECKPOINT SUSPEND SET_ASIDE ROLL_BACK "
     "STALL EXIT LOSE_VM REVIVE HAND_OVER STOP "
-    "ROLLING IDLE LEFT DRAIN",  # the daemon's own ideas: see `plan`
+    "ROLLING POINT IDLE LEFT DRAIN",  # the daemon's own ideas: see `plan`
 )
 # A step that has nothing to act on does nothing: an exited kernel may or may not have a VM.
-Step = enum.Enum("Step", "HOLD_CLIENTS FREEZE CAPTURE THAW STORE DISCARD RESTORE")
+Step = enum.Enum(
+    "Step", "HOLD_CLIENTS DELAY_CLIENTS FREEZE CAPTURE THAW SERVE_CLIENTS STORE DISCARD RESTORE"
+)
 
 
 class Transition(NamedTuple):
@@ -78,7 +80,15 @@ TRANSITIONS: dict[tuple[State, Event], Transition] = {
     **{(state, E.STOP): Transition(S.STOPPED) for state in (*_LIVING, S.EXITED)},
 }
 # What the daemon's own ideas come to, unless `plan` finds a reason to wait.
-AUTOMATIC = {E.ROLLING: E.CHECKPOINT, E.IDLE: E.SUSPEND, E.LEFT: E.SUSPEND, E.DRAIN: E.SUSPEND}
+AUTOMATIC = {
+    **dict.fromkeys((E.ROLLING, E.POINT), E.CHECKPOINT),
+    **dict.fromkeys((E.IDLE, E.LEFT, E.DRAIN), E.SUSPEND),
+}
+# A cell that arrives meanwhile must not begin before the capture.
+_POINT = Transition(
+    S.RUNNING,
+    (Step.DELAY_CLIENTS, Step.FREEZE, Step.CAPTURE, Step.THAW, Step.SERVE_CLIENTS, Step.STORE),
+)
 # What watchers and the audit log are told of a change of state, and of a checkpoint.
 ACTIONS = {
     **dict.fromkeys((E.SUSPEND, E.LOSE_VM, E.REVIVE, E.HAND_OVER), "suspended"),
@@ -105,7 +115,7 @@ class Facts(NamedTuple):
 
 
 def plan(state: State, event: Event, facts: Facts) -> Transition | None:
-    """IDLE gives way to any cell, and LEFT to a client or to a cell that can go on alone."""
+    """IDLE and POINT give way to any cell, and LEFT to a client or a cell that can go on alone."""
     goes_on = facts.busy and state is S.RUNNING and not facts.needs_its_client
     if (
         (event in AUTOMATIC and not facts.has_vm)
@@ -113,4 +123,6 @@ def plan(state: State, event: Event, facts: Facts) -> Transition | None:
         or (event is E.LEFT and (goes_on or facts.attached))
     ):
         return None
+    if event is E.POINT:
+        return _POINT if state is S.RUNNING and not facts.busy else None
     return TRANSITIONS.get((state, AUTOMATIC.get(event, event)))

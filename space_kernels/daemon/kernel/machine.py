@@ -5,6 +5,7 @@ Only one of these methods may run at a time. `Kernel` sees to that, and decides 
 
 import asyncio
 import contextlib
+import functools
 import logging
 import signal
 import time
@@ -18,7 +19,7 @@ from space_kernels.daemon.kernel.activity import Reading
 from space_kernels.daemon.kernel.egress import Egress
 from space_kernels.daemon.kernel.services import Services
 from space_kernels.daemon.storage import formats
-from space_kernels.daemon.storage.formats import Record, RunningVm, SnapshotMeta, VmSpec
+from space_kernels.daemon.storage.formats import Record, Rewinding, RunningVm, SnapshotMeta, VmSpec
 from space_kernels.daemon.templates.templates import Template
 from space_kernels.daemon.vm import adoption
 from space_kernels.daemon.vm.kernel_setup import (
@@ -38,6 +39,8 @@ from space_kernels.daemon.vm.time_zone import guest_zone
 from space_kernels.daemon.workspace.local import Tell, unless_abandoned
 from space_kernels.egress.decisions import OnBlocked
 from space_kernels.errors import SpaceKernelsError
+from space_kernels.history.history import History
+from space_kernels.history.recorder import Recorder
 from space_kernels.protocol.calls import Launch
 from space_kernels.snapshots.store import Summary
 from space_kernels.vmm import choice
@@ -58,13 +61,15 @@ class Machine:
         on_notice: Tell,
         warn: Callable[[str], None],
         on_vm: Callable[[Process], None],
+        history: Callable[[], History | None],
         left_running: RunningVm | None,
         on_record: bool,
     ) -> None:
         self._record, self._services, self._on_vm = record, services, on_vm
         self._storage, self._on_notice, self._warn = services.storage, on_notice, warn
         self.egress = Egress(record, self._storage, services.networks, on_blocked)
-        self.cache = MemoryCache()
+        self.cache, self._history = MemoryCache(), history
+        self._is_outdated = False  # its record has gone back to a snapshot, and the VM is to follow
         self.sandbox: Sandbox | None = None
         self.to_adopt = left_running
         self.warning: str | None = None  # about its VMM
@@ -124,7 +129,7 @@ class Machine:
     def write_note(self, *, paused: bool, client: int | None) -> None:
         if self.to_adopt:
             self._note.write(replace(self.to_adopt, record=self._record, client=client))
-        elif self.sandbox and self._vmm:
+        elif self.sandbox and self._vmm and not self._is_outdated:
             user, vm = self._storage.user, self.sandbox.vm.process.folder.name
             program, names = str(self._vmm.program), self.egress.names
             note = RunningVm(self._record, user, vm, program, paused, client, names, self._loading)
@@ -143,7 +148,8 @@ class Machine:
         spec, files = self._record.spec, None
         if spec.shares:
             serve = self._services.workspaces.serve
-            files = await serve(spec.shares, spec.agent, sandbox.connection, self._on_notice)
+            wrap = functools.partial(Recorder, history=self._history) if spec.undo else None
+            files = await serve(spec.shares, spec.agent, sandbox.connection, self._on_notice, wrap)
         await sandbox.serve_files(files)
 
     async def _connect(self, names: bytes = b"") -> None:
@@ -287,11 +293,14 @@ class Machine:
             with contextlib.suppress(SpaceKernelsError):  # a stuck guest must not hold up a stop
                 await self._live.order("nothing", set_clock=True, seconds=_BRIEF_SECONDS)
 
-    async def capture(self, *, busy: bool, last: bool) -> None:
-        if self._chain:
-            names = self.to_adopt.names if self.to_adopt else self.egress.names
-            meta = SnapshotMeta(self._record.spec, busy, names)
-            self._captured = await self._chain.capture(meta, last=last)
+    async def capture(self, *, busy: bool, last: bool) -> float | None:
+        """Gives the time of it, unless there is no VM."""
+        if not self._chain:
+            return None
+        names = self.to_adopt.names if self.to_adopt else self.egress.names
+        meta = SnapshotMeta(self._record.spec, busy, names)
+        self._captured = captured = await self._chain.capture(meta, last=last)
+        return captured.taken
 
     async def store(self, name: str | None) -> Summary:
         async with self._storage.saving:
@@ -312,18 +321,43 @@ class Machine:
         record.exact, self.on_record = bool(captured.meta.epoch), True
         return summary
 
+    async def commit_to(self, target: Summary, rewinding: Rewinding) -> None:
+        """From here on the kernel is at that snapshot, whatever becomes of the daemon."""
+        if self.sandbox and self.sandbox.files:
+            await self.sandbox.files.drain()
+        changes = {"snapshot": target.id, "saved": target.created, "exact": False}
+        changes |= {"exit_code": None, "rewinding": rewinding}
+        self._is_outdated = True
+        try:
+            self.remove_note()
+            await asyncio.to_thread(self._storage.table.put, replace(self._record, **changes))
+        except BaseException:
+            self._is_outdated = False
+            raise
+        for name, value in changes.items():
+            setattr(self._record, name, value)
+
     def open(self, snapshot: str) -> contextlib.AbstractAsyncContextManager[Restorable]:
         return restorable(self._storage, snapshot, self._services.page_servers, self.cache)
 
-    async def restore(
-        self, source: Restorable, saved: float, *, exact: bool, fork: bool = False
-    ) -> Sandbox:
-        """Replace the VM, if there is one. It is lost only once the new one answers."""
-        record = self._record
-        if source.meta.spec.template != record.spec.template:
+    def require_same_template(self, source: Restorable) -> None:
+        if source.meta.spec.template != self._record.spec.template:
             raise SpaceKernelsError(
                 "That snapshot is of an earlier kernel with this id.", "Fork it instead."
             )
+
+    async def restore(
+        self,
+        source: Restorable,
+        saved: float,
+        *,
+        exact: bool,
+        fork: bool = False,
+        interrupt: bool = False,
+    ) -> Sandbox:
+        """Replace the VM, if there is one. It is lost only once the new one answers."""
+        record = self._record
+        self.require_same_template(source)
         async with contextlib.AsyncExitStack() as undo:
             frozen = self.sandbox.vm.process if self.sandbox and self.is_frozen else None
             sandbox = await source.start(
@@ -333,6 +367,8 @@ class Machine:
             self._on_vm(sandbox.vm.process)
             if gateway := await self.egress.prepare(sandbox, source.meta.names):
                 undo.push_async_callback(gateway.close)
+            if interrupt and source.meta.busy:  # before it can get at any file
+                await sandbox.order("signal", number=signal.SIGINT)
             await self._serve_files(sandbox)
             await sandbox.greet()
             self.egress.reset_lost_connections(sandbox)
@@ -360,6 +396,7 @@ class Machine:
         """Never fails: whatever is left, the kernel no longer has it."""
         sandbox, note = self.sandbox, self.to_adopt
         self.sandbox = self.to_adopt = self._chain = self._captured = self._frozen_at = None
+        self._is_outdated = False
         self.remove_note()
         self.cache.clear()
         try:

@@ -1,20 +1,26 @@
 """What a notebook is told when its kernel meets a limit, is blocked or is rewound."""
 
+import os
 import re
 import shlex
 import time
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from space_kernels.base.text import printable
 from space_kernels.base.units import format_size
 from space_kernels.config.settings import Profile
 from space_kernels.egress.decisions import Remedy
 from space_kernels.egress.rules import PACKAGE_INDEX
+from space_kernels.errors import SpaceKernelsError
+from space_kernels.history.rewind import Report
 from space_kernels.link.jupyter import Message
 from space_kernels.protocol.calls import ROLLBACK
 
 REWOUND, NOT_SAVED, PROFILE, FILES = "rewound", "not_saved", "profile", "files"
-MEMORY = "memory"
+MEMORY, UNDO, OUTPUT = "memory", "undo", "output"
 _WHERE_IT_IS = (REWOUND, ROLLBACK)
+_MOST_NAMED = 20
 _SEARCHED = 4096  # an error ends a cell's output, so only the end of a message is read
 _NO_RESOLVER = b"Temporary failure in name resolution"
 _PRESIGNED = re.compile(rb"(?:X-Amz-Credential|AWSAccessKeyId)=([\w-]+)")
@@ -40,11 +46,41 @@ def _when(seconds: float) -> str:
     return time.strftime("%F %T %Z", time.localtime(seconds))
 
 
-def rewound(cause: str, to: float, snapshot: str | None) -> str:
+def rewound(cause: str, to: float, snapshot: str | None, *, with_files: bool = False) -> str:
     where = _when(to) + (f", in the snapshot {snapshot}" if snapshot else "")
+    files = "rewound too" if with_files else "not rewound"
     return (
         f"{cause.rstrip('.')}, so this kernel is back where it was at {where}. Any cell that was "
-        "running then carries on. Workspace files were not rewound."
+        f"running then carries on. Workspace files were {files}."
+    )
+
+
+def _some(names: Iterable[str]) -> str:
+    shown = [printable(name).replace("\n", "\\n") for name in sorted(names)]
+    more = f" and {len(shown) - _MOST_NAMED:,} more" if len(shown) > _MOST_NAMED else ""
+    return ", ".join(shown[:_MOST_NAMED]) + more
+
+
+def about_rewind(report: Report, hosts: Sequence[str]) -> list[str]:
+    """All that is not as it was."""
+    by_reason = defaultdict(list)
+    for path, why in report.left.items():
+        by_reason[why].append(os.fsdecode(path))
+    texts = [f"Not put back, as {why}: {_some(paths)}" for why, paths in by_reason.items()]
+    if report.irreversible:
+        texts.append(f"Too large to keep for a redo: {_some(report.irreversible)}")
+    if report.has_gap:
+        texts.append("Part of the history of files is missing, so some changes to them remain.")
+    if hosts:
+        texts.append(f"The kernel has used the network, which cannot be taken back: {_some(hosts)}")
+    return texts
+
+
+def draft_kept(kernel_id: str, keep: float, *, is_sure: bool) -> SpaceKernelsError:
+    return SpaceKernelsError(
+        f"Kernel {kernel_id} {'has' if is_sure else 'may have'} ended with changes that were not "
+        f"applied. They are kept until {_when(time.time() + keep)}.",
+        f"See them with `space-kernels changes {kernel_id}`, and write them with `apply`.",
     )
 
 

@@ -55,6 +55,7 @@ class VmSpec(msgspec.Struct, frozen=True):
     configured: Profile | None = None  # `profile`, without the rules that were added since
     limits: Limits | None = None
     image: str = ""  # its id
+    undo: bool = False
 
     @property
     def shares(self) -> tuple[Share, ...]:
@@ -88,6 +89,14 @@ class SnapshotMeta(msgspec.Struct, frozen=True, rename=_STORED_NAMES):
     streams: list[StreamState] = []
 
 
+class Rewinding(msgspec.Struct, frozen=True):
+    """Files that are still to follow the kernel back, by the segments of its history."""
+
+    segment: int
+    present: int
+    cause: int
+
+
 class Record(msgspec.Struct, rename=_STORED_NAMES):
     """A kernel, for the next daemon."""
 
@@ -107,6 +116,11 @@ class Record(msgspec.Struct, rename=_STORED_NAMES):
     client: str = ""  # the identity of the process that it ends with, unless it is lasting
     exit_code: int | None = None  # set if the process in its snapshot is dead
     notices: dict[str, str] = {}  # for its next cell, by kind
+    rewinding: Rewinding | None = None
+    last_note: str = ""  # of a Jupyter server, which withdraws its label as the kernel ends
+    # What a page that opens is told, so that a kernel need not wake for it.
+    may_have_comms: bool = True
+    debug_info: str = ""  # JSON, and empty while a debugger runs
 
 
 class RunningVm(msgspec.Struct, frozen=True):

@@ -2,7 +2,7 @@
 
 import contextlib
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from space_kernels.daemon.storage import formats
@@ -13,6 +13,7 @@ from space_kernels.errors import SpaceKernelsError
 _SCHEMA = """
     CREATE TABLE IF NOT EXISTS kernels (id TEXT PRIMARY KEY, ended INTEGER, record BLOB);
     CREATE TABLE IF NOT EXISTS pins (kernel TEXT, template TEXT, PRIMARY KEY (kernel, template));
+    CREATE TABLE IF NOT EXISTS forgotten (snapshot TEXT PRIMARY KEY);
 """
 
 
@@ -55,6 +56,18 @@ class KernelTable:
 
     def templates(self) -> set[str]:
         return {template for (template,) in self._select("SELECT template FROM pins")}
+
+    def forgotten(self) -> set[str]:
+        """Snapshots that their user has deleted, and that a kernel may still need."""
+        return {id for (id,) in self._select("SELECT snapshot FROM forgotten")}
+
+    def forget(self, snapshot: str) -> None:
+        with self._transaction() as db:
+            db.execute("REPLACE INTO forgotten VALUES (?)", (snapshot,))
+
+    def were_deleted(self, snapshots: Iterable[str]) -> None:
+        with self._transaction() as db:
+            db.executemany("DELETE FROM forgotten WHERE snapshot = ?", zip(snapshots))
 
     def put(self, *records: Record) -> None:
         """All of them, or none."""

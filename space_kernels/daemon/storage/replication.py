@@ -70,6 +70,12 @@ class Replication:
         holder = f"kernel {kernel}"
         self._own().remote().change(end)
 
+    def remove(self, snapshots: Collection[str]) -> set[str]:
+        """Gives those that the bucket no longer lists. One that a kernel holds stays."""
+        remote = self._own().remote()
+        remote.change(lambda ledger: ledger.remove(snapshots))
+        return set(snapshots) - remote.ledger().entries.keys()
+
     def _send_images(self, template: str) -> None:
         store, name = self._admins(), PINS + template
         with _staging:

@@ -11,6 +11,7 @@ from pathlib import Path
 from space_kernels.base.paths import Paths, private_folder
 from space_kernels.config.settings import Config
 from space_kernels.daemon.storage.formats import Record
+from space_kernels.daemon.storage.histories import Histories
 from space_kernels.daemon.storage.kept_images import KeptImages
 from space_kernels.daemon.storage.kernel_table import KernelTable
 from space_kernels.daemon.storage.locations import Locations, folder_for, own
@@ -22,11 +23,12 @@ from space_kernels.snapshots.files import Template
 from space_kernels.snapshots.mirror import Mirror
 from space_kernels.snapshots.pages import stamp
 from space_kernels.snapshots.settings import S3
-from space_kernels.snapshots.store import Store, Summary
+from space_kernels.snapshots.store import Store, Summary, Unchanged
 from space_kernels.snapshots.users import encode_user
-from space_kernels.vmm.base import DISK, MEMORY
+from space_kernels.vmm.base import DISK, MEMORY, STATE
 
 UNDO = "before-rollback"
+DRAFT = "unapplied-draft"
 AUTOMATIC = (None, UNDO)  # the names of snapshots that end with their kernel
 _TEMPLATE = "template "  # begins the kernel name under which a template's memory is stored
 _SAVES_AT_ONCE = 4
@@ -72,6 +74,7 @@ class UserStorage:
         self.replication = Replication(
             encode_user(user), self.mirror, self._admins_mirror, self.images.files_of
         )
+        self.histories = Histories(lambda: self.store(writing=True))
         self.saving = asyncio.Semaphore(_SAVES_AT_ONCE)
         self._s3: list[S3 | None] = []  # empty until the config has been read
         self._store: Store | None = None  # kept, for the listing that it remembers
@@ -125,7 +128,27 @@ class UserStorage:
     def snapshots(self) -> list[Summary]:
         if (store := self.store()).is_new():
             return []
-        return _of_kernels(store.everywhere() if isinstance(store, Mirror) else store.list())
+        found = _of_kernels(store.everywhere() if isinstance(store, Mirror) else store.list())
+        forgotten = self.table.forgotten()
+        return [each for each in found if each.id not in forgotten]
+
+    def points(self, kernel: str) -> dict[float, Summary]:
+        """The kernel's snapshots on this host, by when they were taken."""
+        store, forgotten = self.store(), self.table.forgotten()
+        found = [] if store.is_new() else store.list(kernel)
+        return {each.created: each for each in found if each.id not in forgotten}
+
+    def rename(self, old: Summary, name: str) -> Summary:
+        store = self.store(writing=True)
+        files = dict.fromkeys((STATE, MEMORY, DISK), Unchanged())
+        kernel, meta, created = old.kernel, store.meta(old.id), old.created
+        new = store.save(
+            kernel=kernel, name=name, meta=meta, files=files, parent=old.id, created=created
+        )
+        if self.is_on_s3:
+            self.replication.send(new.id)
+        self.table.forget(old.id)
+        return new
 
     def unsent(self) -> list[str]:
         """The snapshots that the bucket is still to get, oldest first."""

@@ -59,7 +59,8 @@ class FolderPlanner:
         wanted = self._wanted(launch.cwd, config, profile, launch)
         wanted = replace(wanted, project=profile.workspace_root == "project")
         found = await self._workspaces.locate(launch.porter, wanted)
-        return _share(profile, found, launch.porter, "workspace", profile.workspace == "rw")
+        share = _share(profile, found, launch.porter, "workspace", profile.workspace == "rw")
+        return replace(share, is_draft=profile.workspace == "draft")
 
     async def mounts(self, config: Config, profile: Profile, launch: Launch) -> tuple[Share, ...]:
         """One that is missing is no error. Its kernel is told when it looks there."""
@@ -96,6 +97,10 @@ class FolderPlanner:
         for path in (found.root, found.real):
             if obstacle := self.obstacle(config, spec, path, found.home, write=write):
                 raise obstacle
+        if spec.share and spec.share.is_draft and spec.share.contains(found.root) and write:
+            raise NotPermitted(
+                f"{found.root} is part of this kernel's draft.", "Write there, and then apply it."
+            )
         return _share(spec.profile, found, porter, "user", write)
 
     async def replanned(

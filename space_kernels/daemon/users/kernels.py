@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
+import logging
 import os
 import secrets
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -26,10 +27,11 @@ from space_kernels.daemon.kernel.services import Services
 from space_kernels.daemon.network import Networks
 from space_kernels.daemon.storage.cleanup import Cleanup
 from space_kernels.daemon.storage.formats import AGENT, Record, RunningVm, VmSpec
-from space_kernels.daemon.storage.user_storage import UserStorage, resolve_snapshot
+from space_kernels.daemon.storage.user_storage import DRAFT, UserStorage, resolve_snapshot
 from space_kernels.daemon.templates.pool import Pools
 from space_kernels.daemon.templates.templates import Template
 from space_kernels.daemon.users import folders, permissions, profile_change
+from space_kernels.daemon.users.drafts import Drafts, Work
 from space_kernels.daemon.users.memory_budget import MemoryBudget
 from space_kernels.daemon.users.permissions import Caller
 from space_kernels.daemon.users.quotas import Quotas
@@ -47,7 +49,9 @@ from space_kernels.snapshots.store import Summary
 from space_kernels.vmm.process import identity
 from space_kernels.workspace.host import off_limits
 
-_OUTLAST_THE_VM = ("share", "mounts", "ceiling", "configured", "limits")
+_OUTLAST_THE_VM = ("share", "mounts", "ceiling", "configured", "limits", "undo")
+log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +99,8 @@ class UserKernels:
             self.storage, self.cleanup, shared.networks, self.workspaces, shared.page_servers
         )
         self.cluster = Cluster(self, self._services)
+        self._drafts = Drafts(self._services, self._admit)
+        self._unsaved_drafts: set[str] = set()  # of kernels whose stop was refused for them
         private = off_limits.private_folders(shared.paths)
         self._folders = folders.FolderPlanner(self.workspaces, private, shared=user is not None)
         self._wanted: list[str] = []  # snapshots that a rollback or a fork is about to use
@@ -145,12 +151,38 @@ class UserKernels:
         return self._folders.obstacle(config, spec, folder, home, write=write)
 
     async def admit(self, kernel: Kernel) -> None:
-        shared, profile = self._shared, kernel.record.spec.profile
+        await self._admit(kernel.record.spec)
+
+    async def _admit(self, spec: VmSpec) -> None:
+        shared, profile = self._shared, spec.profile
         if shared.paths.system:
             self.quotas.profile(shared.config.current(), profile.name)  # it must still be offered
             quota = self.quotas.quota().memory
             await shared.memory.make_room(profile.memory, quota, self.by_id.values())
         shared.memory.require_open()
+
+    async def stop_with_draft(
+        self, kernel: Kernel, *, may_give_up: bool = False
+    ) -> SpaceKernelsError | None:
+        """Like `stop`, but a draft is kept first. Gives the warning about that."""
+        warning = None
+        try:
+            warning = await self._drafts.keep(kernel)
+        except SpaceKernelsError as error:
+            if kernel.state is not State.STOPPED and not (
+                may_give_up and kernel.id in self._unsaved_drafts
+            ):
+                self._unsaved_drafts.add(kernel.id)
+                raise SpaceKernelsError(
+                    f"Kernel {kernel.id} stays, since its draft was not kept: {error.cause}",
+                    f"Apply the draft, or give it up with: space-kernels stop {kernel.id}",
+                ) from error
+        if warning:
+            log.warning("%s", warning)
+            self.announce(kernel, "draft_kept")
+        self._unsaved_drafts.discard(kernel.id)
+        await self.stop(kernel)
+        return warning
 
     async def stop(self, kernel: Kernel) -> None:
         """End a kernel for good. Only its named snapshots remain."""
@@ -161,7 +193,10 @@ class UserKernels:
             self._ended.append(kernel)
             self.cluster.ending(kernel)
             self._recording_ends.soon()
-            await self._recording_ends.done(0)
+            await self.ends_recorded()
+
+    async def ends_recorded(self) -> None:
+        await self._recording_ends.done(0)
 
     async def _record_ends(self) -> None:
         while self._ended:
@@ -203,13 +238,15 @@ class UserKernels:
         pool = await self._shared.pools.get(config, offered, progress)
         template, ceiling = pool.template, None if limits.allow is None else profile.allow
         spec = _spec(template, profile, share=share, mounts=mounts, ceiling=ceiling)
-        spec = replace(spec, configured=profile, limits=call.limits)
+        undo = profile_change.wants_undo(profile, call.undo, call.launch.env)
+        spec = replace(spec, configured=profile, limits=call.limits, undo=undo)
         kernel = self._new(call.kernel, call.key, spec, caller.uid if self.user else None)
 
         async def from_pool() -> tuple[Sandbox, Template, VmSpec]:
             return await pool.take(), template, kernel.record.spec
 
         kernel.record.labels, kernel.record.lasting = call.labels or {}, call.lasting
+        kernel.record.may_have_comms = False
         kernel.attach(attachment)
         try:
             await kernel.launch(call.launch, from_pool)
@@ -257,14 +294,14 @@ class UserKernels:
         await kernel.change_folders(lambda spec: folders.with_share(spec, new))
         return new.root
 
-    async def stop_by_id(self, prefix: str) -> None:
+    async def stop_by_id(self, prefix: str) -> SpaceKernelsError | None:
         if (id := self._resolve(prefix)) in self.by_id:
             await (kernel := self.by_id[id]).ownership.fetch()
-            await self.stop(kernel)
-        else:
-            await asyncio.to_thread(self.storage.table.end_damaged, id)
-            self.set_aside.pop(id, None)
-            self.cleanup.soon()
+            return await self.stop_with_draft(kernel, may_give_up=True)
+        await asyncio.to_thread(self.storage.table.end_damaged, id)
+        self.set_aside.pop(id, None)
+        self.cleanup.soon()
+        return None
 
     async def snapshots(self, kernel: str | None) -> list[Summary]:
         found = await asyncio.to_thread(self.storage.snapshots)
@@ -274,17 +311,27 @@ class UserKernels:
         return [each for each in found if each.kernel == kernel_id]
 
     @contextlib.contextmanager
-    def _using(self, snapshot: Summary) -> Iterator[None]:
+    def using(self, snapshot: Summary) -> Iterator[None]:
         self._wanted.append(snapshot.id)
         try:
             yield
         finally:
             self._wanted.remove(snapshot.id)
 
-    async def roll_back(self, kernel: Kernel, snapshot: str) -> str:
-        target = resolve_snapshot(snapshot, await self.snapshots(kernel.id))
-        with self._using(target):
-            return await kernel.roll_back(target)
+    async def roll_back(self, kernel: Kernel, call: calls.Rollback) -> str:
+        target = resolve_snapshot(call.snapshot, await self.snapshots(kernel.id))
+        with self.using(target):
+            return await kernel.roll_back(target, interrupt=call.interrupt)
+
+    async def with_draft(self, prefix: str, work: Work[T]) -> T:
+        try:
+            kernel = self.find(prefix)
+        except NotFound:
+            if not (kept := [each for each in await self.snapshots(prefix) if each.name == DRAFT]):
+                raise
+            with self.using(kept[-1]):
+                return await self._drafts.of_snapshot(kept[-1], work)
+        return await self._drafts.of_kernel(kernel, work)
 
     async def fork(self, caller: Caller, call: calls.Fork) -> list[Kernel]:
         if call.snapshot is None:
@@ -296,23 +343,23 @@ class UserKernels:
         owner = caller.uid if caller.user else parent.record.owner if parent else None
         # Several forks share the pages of one decrypted copy.
         servers = self._shared.page_servers if call.count == 1 else None
-        with self._using(origin):
+        with self.using(origin):
             async with restorable(self.storage, origin.id, servers, cache) as source:
                 spec = self.cluster.host.localised(source.meta.spec)
                 if parent and parent.record.spec.template == spec.template:
                     spec = parent.record.spec  # with the rules that hold now
-                return await self._start_forks(source, spec, origin, call.count, owner)
+                return await self._start_forks(source, spec, origin, call, owner)
 
     async def _start_forks(
-        self, source: Restorable, spec: VmSpec, origin: Summary, count: int, owner: int | None
+        self, source: Restorable, spec: VmSpec, origin: Summary, call: calls.Fork, owner: int | None
     ) -> list[Kernel]:
         forks: list[Kernel] = []
         try:
-            for _ in range(count):
+            for _ in range(call.count):
                 forks.append(self._new(str(uuid.uuid4()), secrets.token_hex(16), spec, owner))
                 # Until all have started nobody knows their ids, so they end with this daemon.
                 forks[-1].record.client = identity(os.getpid())
-                await forks[-1].start_as_fork(source, origin.created)
+                await forks[-1].start_as_fork(source, origin.created, interrupt=call.interrupt)
             lasting = [replace(fork.record, lasting=True, client="") for fork in forks]
             await asyncio.to_thread(self.storage.table.put, *lasting)
         except BaseException:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any, cast
 
 from space_kernels.base import values
 from space_kernels.config.mounts import Mount, covers
@@ -15,7 +16,7 @@ from space_kernels.errors import BadInput, NotFound, NotPermitted, SpaceKernelsE
 from space_kernels.protocol.calls import Limits
 
 _DEFAULT_KERNELS = 32
-_WORKSPACES = ("none", "ro", "rw")  # from least to most
+_WORKSPACES = ("none", "ro", "draft", "rw")  # from least to most
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ def narrowed(profile: Profile, limits: Limits, site: Site) -> Profile:
 
 def _narrowed_mounts(mounts: tuple[Mount, ...], most: str | None) -> tuple[Mount, ...]:
     kept = () if most == "none" else mounts
-    return tuple(Mount(each.path, each.write and most != "ro") for each in kept)
+    return tuple(Mount(each.path, each.write and most in (None, "rw")) for each in kept)
 
 
 def fitted(limits: Limits, profile: Profile, site: Site) -> Limits:
@@ -121,7 +122,7 @@ def fitted(limits: Limits, profile: Profile, site: Site) -> Limits:
     if allow is not None:
         allow = [r for r in allow if within(rule_from_caller(r), _opened_by(profile), site)]
     if workspace and _WORKSPACES.index(workspace) > _WORKSPACES.index(profile.workspace):
-        workspace = "none" if profile.workspace == "none" else "ro"
+        workspace = cast(Any, profile.workspace)
     return Limits(allow, limits.deny, limits.package_index and profile.reads_index, workspace)
 
 
@@ -134,7 +135,7 @@ def obstacle_to_sharing(
             "An earlier release started this kernel, so it cannot be given another folder.",
             "Start a new kernel.",
         )
-    if most == "none" or (most == "ro" and write):
+    if most == "none" or (most in ("ro", "draft") and write):
         return NotPermitted(
             f"This kernel was started with the limit workspace = {most!r}.",
             "Start another kernel with wider limits.",

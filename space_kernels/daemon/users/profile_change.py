@@ -1,11 +1,12 @@
 """What a restart takes from the profile as it is now, and what needs a new kernel. No I/O."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from space_kernels.config.settings import Profile
 
 _OF_THE_VM = ("image", "vcpus", "memory", "disk")
+_OF_A_DRAFT = ("workspace", "workspace_root")
 _RULES = ("allow", "deny", "package_index")
 _UNFELT = ("display_name", "pool", "preload")
 
@@ -17,8 +18,17 @@ def followed(running: Profile, before: Profile, now: Profile) -> Profile:
         added = (rule for rule in getattr(running, name) if rule not in getattr(before, name))
         return tuple(dict.fromkeys((*getattr(now, name), *added)))
 
-    kept = {name: getattr(running, name) for name in _OF_THE_VM}
+    has_draft = "draft" in (running.workspace, now.workspace)
+    fixed = (*_OF_THE_VM, "undo", *(_OF_A_DRAFT if has_draft else ()))
+    kept = {name: getattr(running, name) for name in fixed}
     return dataclasses.replace(now, allow=rules("allow"), deny=rules("deny"), **kept)
+
+
+def wants_undo(profile: Profile, asked: bool | None, env: Mapping[str, str]) -> bool:
+    """A Jupyter server names the session in the kernel's environment."""
+    is_notebook = env.get("JPY_SESSION_NAME", "").endswith(".ipynb")
+    choices = asked, profile.undo, is_notebook and bool(profile.checkpoint_every)
+    return next(each for each in choices if each is not None)
 
 
 def in_new_vm(running: Profile, now: Profile) -> Profile:

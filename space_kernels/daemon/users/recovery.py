@@ -80,6 +80,11 @@ class Recovery(Job):
             return
         elif not record.exact and kernel.state is State.SUSPENDED:
             kernel.rewound("Its daemon or its host stopped.")
+        if record.rewinding:
+            self.adoptions.append(
+                Job(f"Rewinding the files of kernel {record.id}", kernel.finish_rewind)
+            )
+            self.adoptions[-1].soon()
         # A reboot leaves no client, but then none has asked for the kernel's end.
         client = None if record.lasting else pid_of(record.client)
         _expect_client(kernel, note.client if note else client)

@@ -55,7 +55,8 @@ def showing(shares: Sequence[Share]) -> dict[str, Any]:
     }
     git_ignore = next((each.git_ignore for each in shares if each.git_ignore), "")
     roots = [each.root for each in shares]
-    return {"show": {"roots": roots, "links": links, "git_ignore": git_ignore}}
+    draft = {"draft": shares[0].root} if shares and shares[0].is_draft else {}
+    return {"show": {"roots": roots, "links": links, "git_ignore": git_ignore, **draft}}
 
 
 def in_zone(zone: Zone | None) -> dict[str, Any]:

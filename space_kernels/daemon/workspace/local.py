@@ -1,8 +1,9 @@
 """Gives a kernel its workspace, and serves the guest's calls on it."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -14,10 +15,11 @@ from space_kernels.link.streams import Stream
 from space_kernels.workspace.calls import HEADER, repeated
 from space_kernels.workspace.host.notices import Notice
 from space_kernels.workspace.host.shares import Location, Share, Wanted, locate
-from space_kernels.workspace.host.view import Server, open_server
+from space_kernels.workspace.host.view import Server, View, open_server
 
 T = TypeVar("T")
 Tell = Callable[[Notice], None]
+Wrap = Callable[[Server], Server]
 _Replies = list[tuple[list[bytes], list[Notice]]]
 PATIENCE_SECONDS = 30.0
 _CALLS_AT_ONCE = 4
@@ -50,6 +52,10 @@ def take_calls(connection: Connection) -> list[list[bytes]]:
     return calls
 
 
+class Abandoned(SpaceKernelsError):
+    """A server has given up on a call, which may have taken effect."""
+
+
 class Files(Protocol):
     """Answers one guest's workspace calls, in order."""
 
@@ -68,8 +74,16 @@ class Files(Protocol):
 class FileService:
     """Answers in order, on a thread of its own, so that a slow disk stalls only this kernel."""
 
-    def __init__(self, server: Server, connection: Connection, tell: Tell) -> None:
+    def __init__(
+        self,
+        server: Server,
+        connection: Connection,
+        tell: Tell,
+        abandon: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`abandon` makes a server that could wait for ever raise Abandoned before long."""
         self._server, self._connection, self._tell = server, connection, tell
+        self._abandon = abandon
         self._thread = ThreadPoolExecutor(1)
         self._job: asyncio.Future[_Replies] | None = None
         self._calls: list[list[bytes]] = []
@@ -89,7 +103,10 @@ class FileService:
             self._job.add_done_callback(self._answer)
 
     def _answer(self, job: asyncio.Future[_Replies]) -> None:
-        if job is self._job:
+        if isinstance(job.exception(), Abandoned):
+            if job is self._job:
+                self._give_up()
+        elif job is self._job:
             self._job = None
             for reply, notices in job.result():
                 for notice in notices:
@@ -101,12 +118,16 @@ class FileService:
         while self._job and not self.waiting:
             await asyncio.wait([self._job], timeout=_LOOK_AGAIN_SECONDS)
         if self._job:  # a folder that hangs must not keep the kernel from being saved
-            self._job = None
-            self._connection.put_back_calls(map(again, self._calls))
+            self._give_up()
+
+    def _give_up(self) -> None:
+        self._job = None
+        self._connection.put_back_calls(map(again, self._calls))
 
     def close(self) -> None:
         if not self._closed:
             self._closed = True
+            self._abandon()
             self._thread.submit(self._server.close)
             self._thread.shutdown(wait=False)
 
@@ -131,8 +152,16 @@ class Workspaces(Protocol):
     async def cwd(self, share: Share, wanted: str) -> str: ...
 
     async def serve(
-        self, shares: Sequence[Share], agent: int, connection: Connection, tell: Tell
+        self,
+        shares: Sequence[Share],
+        agent: int,
+        connection: Connection,
+        tell: Tell,
+        wrap: Wrap | None = None,
     ) -> Files: ...
+
+    def visit(self, shares: Sequence[Share]) -> contextlib.AbstractAsyncContextManager[Server]:
+        """For the daemon's own calls, from a thread."""
 
 
 async def _in_folder(folder: str, work: Callable[[], T]) -> T:
@@ -159,7 +188,17 @@ class LocalWorkspaces:
         return await _in_folder(wanted, partial(share.cwd, wanted))
 
     async def serve(
-        self, shares: Sequence[Share], agent: int, connection: Connection, tell: Tell
+        self,
+        shares: Sequence[Share],
+        agent: int,
+        connection: Connection,
+        tell: Tell,
+        wrap: Wrap | None = None,
     ) -> Files:
         server = await _in_folder(shares[0].on_host, partial(open_server, shares, agent))
-        return FileService(server, connection, tell)
+        return FileService(wrap(server) if wrap else server, connection, tell)
+
+    @contextlib.asynccontextmanager
+    async def visit(self, shares: Sequence[Share]) -> AsyncIterator[Server]:
+        with contextlib.closing(await _in_folder(shares[0].on_host, partial(View, shares))) as view:
+            yield view

@@ -10,7 +10,7 @@ import os
 import socket
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from pathlib import PurePath
 from typing import Any, TypeVar
 
@@ -18,7 +18,17 @@ from msgspec.structs import astuple
 
 from space_kernels.base.text import printable
 from space_kernels.daemon.link.connection import Connection
-from space_kernels.daemon.workspace.local import Files, Tell, again, no_answer, take_calls
+from space_kernels.daemon.storage.formats import AGENT
+from space_kernels.daemon.workspace.local import (
+    Abandoned,
+    Files,
+    FileService,
+    Tell,
+    Wrap,
+    again,
+    no_answer,
+    take_calls,
+)
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.link.streams import LinkError, Stream
 from space_kernels.protocol import fileserver
@@ -26,6 +36,7 @@ from space_kernels.protocol.fileserver import Answer, Cwd, Locate, Request, Serv
 from space_kernels.workspace import calls
 from space_kernels.workspace.host.notices import Notice
 from space_kernels.workspace.host.shares import Location, Share, Wanted, check_mountable
+from space_kernels.workspace.host.view import Server
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 30.0
@@ -189,7 +200,12 @@ class RemoteWorkspaces:
         return channel
 
     async def serve(
-        self, shares: Sequence[Share], agent: int, connection: Connection, tell: Tell
+        self,
+        shares: Sequence[Share],
+        agent: int,
+        connection: Connection,
+        tell: Tell,
+        wrap: Wrap | None = None,
     ) -> Files:
         """Raises if a server refuses the folder. With no server, the guest's calls wait for one."""
         channel, request = None, Serve(shares[0], tuple(shares[1:]), agent)
@@ -197,7 +213,91 @@ class RemoteWorkspaces:
             with contextlib.suppress(*_BROKEN):
                 async with asyncio.timeout(BRIEF_SECONDS):
                     channel = await self.open_folders(request)
-        return RemoteFiles(self, request, connection, channel, tell)
+        if not wrap:
+            return RemoteFiles(self, request, connection, channel, tell)
+        server = RemoteServer(self, request, channel, None)
+        return FileService(wrap(server), connection, tell, server.abandon)
+
+    @contextlib.asynccontextmanager
+    async def visit(self, shares: Sequence[Share]) -> AsyncIterator[Server]:
+        request = Serve(shares[0], tuple(shares[1:]), AGENT)
+        try:
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                channel = await self.open_folders(request)
+        except _BROKEN:
+            raise no_answer() from None
+        with contextlib.closing(RemoteServer(self, request, channel, PATIENCE_SECONDS)) as server:
+            yield server
+
+
+def _notices(part: bytes) -> list[Notice]:
+    if len(part) > _LARGEST_NOTICES:
+        raise ValueError("the notices are too long")
+    found: list[Notice] = fileserver.decode([part], list[Notice]) if part else []
+    return found
+
+
+class RemoteServer:
+    """A file server, for a thread that makes one call at a time."""
+
+    def __init__(
+        self,
+        servers: RemoteWorkspaces,
+        request: Serve,
+        channel: Channel | None,
+        patience: float | None,
+    ) -> None:
+        self._servers, self._request, self._channel = servers, request, channel
+        self._loop, self._patience = asyncio.get_running_loop(), patience
+        self._deadline: float | None = None
+        self._waiting: asyncio.Timeout | None = None
+
+    def handle(self, call: list[bytes]) -> tuple[list[bytes], list[Notice]]:
+        return asyncio.run_coroutine_threadsafe(self._handle(call), self._loop).result()
+
+    async def _handle(self, call: list[bytes]) -> tuple[list[bytes], list[Notice]]:
+        deadline = self._deadline or (self._patience and self._loop.time() + self._patience)
+        try:
+            async with asyncio.timeout_at(deadline) as self._waiting:
+                return await self._ask(call)
+        except TimeoutError:
+            self._hang_up()
+            raise Abandoned(no_answer().cause, no_answer().fix) from None
+        except SpaceKernelsError as error:  # the folder is no longer there
+            notice = Notice("unavailable", self._request.share.root, detail=str(error))
+            return [bytes([errno.ENOENT])], [notice]
+        finally:
+            self._waiting = None
+
+    async def _ask(self, call: list[bytes]) -> tuple[list[bytes], list[Notice]]:
+        while True:
+            try:
+                if not self._channel or self._channel.ended:
+                    self._hang_up()
+                    self._channel = await self._servers.open_folders(self._request)
+                self._channel.send(call)
+                call = again(call)
+                *reply, notices = await self._channel.receive()
+                if self._channel.has_unsent:
+                    raise ValueError("the server answers calls that it has not read")
+                return reply, _notices(notices)
+            except _BROKEN:
+                self._hang_up()
+                await asyncio.sleep(_PAUSE_SECONDS)
+
+    def abandon(self) -> None:
+        self._deadline = self._loop.time() + BRIEF_SECONDS
+        if self._waiting and not self._waiting.expired():
+            self._waiting.reschedule(self._deadline)
+
+    def _hang_up(self) -> None:
+        if self._channel:
+            self._channel.close()
+        self._channel = None
+
+    def close(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has ended
+            self._loop.call_soon_threadsafe(self._hang_up)
 
 
 class RemoteFiles:
@@ -266,16 +366,11 @@ class RemoteFiles:
             reply = await channel.receive()
             if self._request.agent > 1:
                 *reply, notices = reply
-                self._pass_on(notices)
+                for notice in _notices(notices):
+                    self._tell(notice)
             self._reply(reply)
         if channel.has_unsent:  # which would pile up in our memory
             raise ValueError("the server answers calls that it has not read")
-
-    def _pass_on(self, notices: bytes) -> None:
-        if len(notices) > _LARGEST_NOTICES:
-            raise ValueError("the notices are too long")
-        for notice in fileserver.decode([notices], list[Notice]) if notices else ():
-            self._tell(notice)
 
     def _reply(self, reply: list[bytes]) -> None:
         self._unanswered.popleft()

@@ -55,6 +55,10 @@ class KeepingFolder(Folder):
                 is_special = into._find(new) != into._rules.stored(new)
             stored, other = into._places(new, is_special)
             self._check_writable()
+            if is_special and into._exists(other) and into._is_directory(other):
+                raise failure(errno.EISDIR)
+            if into._find(new) != into._rules.stored(new):
+                into._tell("no_longer_kept", new)
             moving = call._replace(path=old, data=stored)
             try:
                 into._add(new, stored, lambda: self._rename(moving, into))
@@ -72,7 +76,7 @@ class KeepingFolder(Folder):
 
     def has_directory(self, path: bytes) -> bool:
         with contextlib.suppress(OSError), self._checked(path):
-            return stat.S_ISDIR(self._beneath.entry(self._rules.stored(path)).status.st_mode)
+            return self._is_directory(self._rules.stored(path))
         return False
 
     @contextlib.contextmanager
@@ -90,6 +94,9 @@ class KeepingFolder(Folder):
             return bool(self._beneath.entry(stored))
         except OSError:
             return False
+
+    def _is_directory(self, stored: bytes) -> bool:
+        return stat.S_ISDIR(self._beneath.entry(stored).status.st_mode)
 
     def _find(self, path: bytes) -> bytes:
         """The host's own entry comes before a kept link of the same name."""
@@ -138,6 +145,8 @@ class KeepingFolder(Folder):
         if call.operation in (calls.ACCESS, calls.STATFS):
             return self._operations[call.operation](call)
         if call.operation == calls.CHANGE:
+            if kind == stat.S_IFLNK and call.flags & calls.SET_MODE:
+                raise failure(errno.EOPNOTSUPP)
             self._change(call._replace(flags=call.flags & ~calls.RESIZE))
         rights = 0o777 if kind == stat.S_IFLNK else stat.S_IMODE(os.fstat(entry.fd).st_mode)
         return records.retyped(self.describe(entry.fd), kind | rights, len(target))
@@ -211,7 +220,7 @@ class KeepingFolder(Folder):
     def _make_any(self, call: Call) -> Message:
         is_special = names.is_special(call.mode)
         stored, other = self._places(call.path, is_special)
-        if is_special and self._exists(other):
+        if self._exists(other) and (is_special or not self._exists(stored)):
             raise failure(errno.EEXIST)
         make = self._make_special if is_special else self._make
         reply = self._add(call.path, stored, lambda: make(call._replace(path=stored)))

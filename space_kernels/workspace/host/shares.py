@@ -75,6 +75,7 @@ class Share(msgspec.Struct, frozen=True):
     real: str = ""  # the root when it was planned, with its links followed
     home: str = ""  # its user's, on the host
     git_ignore: str = ""  # its user's global patterns, if the guest is shown git
+    is_draft: bool = False  # the guest keeps its writes to itself
 
     @property
     def on_host(self) -> str:

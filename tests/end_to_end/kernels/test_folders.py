@@ -279,8 +279,7 @@ def test_uses_that_the_host_never_sees_get_a_notice(a, here):
     request = a.submit(
         "libc = ctypes.CDLL(None)\n"
         "libc.inotify_add_watch(watcher := libc.inotify_init(), b'.', 2); os.close(watcher)\n"
-        "for name in 'store', '..':\n"
-        "    fcntl.flock(fd := os.open(name, os.O_RDONLY), fcntl.LOCK_SH); os.close(fd)\n"
+        "fcntl.flock(fd := os.open('store', os.O_RDONLY), fcntl.LOCK_SH); os.close(fd)\n"
         "with open('written', 'r+') as file: written = mmap.mmap(file.fileno(), 0)\n"
         "with open('read') as file: read = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)\n"
         "assert read[:] == b'old'\n"
@@ -288,7 +287,7 @@ def test_uses_that_the_host_never_sees_get_a_notice(a, here):
         "while read[:] == b'old': time.sleep(0.1)\n"
         "read.close(); written.close()"
     )
-    missing = {f"{here}/store is a directory", f"{here.parent} is a directory"}
+    missing = {f"{here}/store is a directory"}
     missing |= {f"{here}/written is mapped", f"{here}/pipe is a pipe"}
     missing |= {"with inotify", "another owner", "/opt/result.csv is on this kernel's own disk"}
     while missing:
@@ -298,6 +297,10 @@ def test_uses_that_the_host_never_sees_get_a_notice(a, here):
     with open(here / "read", "r+") as hosts:
         hosts.write("new")
     assert a.finish(request).error is None
+    request = a.submit("fcntl.flock(os.open('..', os.O_RDONLY), fcntl.LOCK_SH); time.sleep(600)")
+    a.wait_for_output(f"{here.parent} is a directory")
+    a.manager.interrupt_kernel()
+    a.finish(request)
 
 
 def test_watches_and_locks_on_the_guests_own_disk_get_no_notice(b):

@@ -1,0 +1,1 @@
+"""What a kernel has done since each snapshot: its cells, their output and its changes to files."""
