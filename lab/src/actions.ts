@@ -9,9 +9,10 @@ import {
 } from "@jupyterlab/apputils";
 import { NotebookPanel } from "@jupyterlab/notebook";
 import { CommandRegistry } from "@lumino/commands";
+import { Widget } from "@lumino/widgets";
 
-import { Snapshot } from "./api";
-import { mention, nextCheckpointName } from "./format";
+import { Rewound, Snapshot, SnapshotsApi } from "./api";
+import { mention, nextCheckpointName, plainly } from "./format";
 import { SpaceKernel } from "./kernel";
 
 /** A dialog, since a notification cuts off a long message, and with it the fix. */
@@ -63,23 +64,73 @@ export async function checkpoint(kernel: SpaceKernel): Promise<void> {
   });
 }
 
-export async function rollBack(kernel: SpaceKernel, snapshot: Snapshot): Promise<void> {
-  const explanation =
-    `The kernel returns to ${mention(snapshot)}. Its present state is saved first, so you can ` +
-    "undo this. The notebook and the files in its folder stay as they are.";
-  if (
-    !(await confirm("Roll back the kernel?", explanation, Dialog.okButton({ label: "Roll back" })))
-  ) {
+/** Whether to interrupt a cell that was running in a snapshot. Null if the user cancels. */
+export async function askAboutCell(isBusy: boolean): Promise<boolean | null> {
+  if (!isBusy) {
+    return false;
+  }
+  const { button } = await showDialog({
+    title: "A cell is running in that snapshot",
+    body:
+      "If it carries on, it repeats all that it did from there, its writes to your files too, " +
+      "and its output may not show.",
+    buttons: [
+      Dialog.cancelButton(),
+      Dialog.warnButton({ label: "Let it run" }),
+      Dialog.okButton({ label: "Interrupt it", actions: ["interrupt"] }),
+    ],
+  });
+  return button.accept ? button.actions.includes("interrupt") : null;
+}
+
+/** A list in a dialog. What a guest has chosen stays text. */
+export function listed(introduction: string, lines: string[]): Widget {
+  const [body, list] = [new Widget(), document.createElement("ul")];
+  for (const line of lines) {
+    list.appendChild(document.createElement("li")).textContent = plainly(line);
+  }
+  body.addClass("sk-Listed");
+  body.node.append(introduction, list);
+  return body;
+}
+
+export async function showWarnings({ warnings = [] }: Rewound): Promise<void> {
+  if (warnings.length > 0) {
+    const body = listed("The kernel has gone back, but:", warnings);
+    await showDialog({ title: "Not all is as it was", body, buttons: [Dialog.okButton()] });
+  }
+}
+
+/** `what` names the snapshot, for use in a sentence. */
+export async function rollBack(kernel: SpaceKernel, snapshot: string, what: string): Promise<void> {
+  const hasHistory = kernel.description.value?.undo;
+  const { button, isChecked } = await showDialog({
+    title: "Roll back the kernel?",
+    body:
+      `The kernel returns to ${what}. Its present state is saved first, so you can undo this. ` +
+      `The notebook ${hasHistory ? "stays as it is" : "and its folder stay as they are"}.`,
+    checkbox: hasHistory ? { label: "Also put back the files that it has changed" } : undefined,
+    buttons: [Dialog.cancelButton(), Dialog.okButton({ label: "Roll back" })],
+  });
+  if (!button.accept) {
     return;
   }
-  const returnTo = (id: string) => kernel.perform("Rolling back", (api) => api.rollback(id));
+  const returnTo = (id: string, interrupt: boolean) =>
+    kernel.perform("Rolling back", (api) => api.rollback(id, Boolean(isChecked), interrupt));
   await reportingFailure("Could not roll back the kernel", async () => {
-    const { undo } = await returnTo(snapshot.id);
-    const callback = () => reportingFailure("Could not undo the rollback", () => returnTo(undo));
-    Notification.success(`Rolled back to ${mention(snapshot)}.`, {
+    const interrupt = await askAboutCell(await kernel.api.store.wasBusy(snapshot));
+    if (interrupt === null) {
+      return;
+    }
+    const done = await returnTo(snapshot, interrupt);
+    const undo = async () => showWarnings(await returnTo(done.undo, false));
+    Notification.success(`Rolled back to ${what}.`, {
       autoClose: 10000,
-      actions: [{ label: "Undo", callback }],
+      actions: [
+        { label: "Undo", callback: () => reportingFailure("Could not undo the rollback", undo) },
+      ],
     });
+    await showWarnings(done);
   });
 }
 
@@ -88,17 +139,38 @@ export function fork(
   kernel: SpaceKernel,
   { context }: NotebookPanel,
   commands: CommandRegistry,
-  snapshot?: Snapshot,
+  snapshot?: string,
 ): Promise<void> {
   return reportingFailure("Could not fork the kernel", async () => {
-    const { path } = await kernel.perform("Forking", async (api) => {
+    const { api } = kernel;
+    const isBusy = snapshot ? await api.store.wasBusy(snapshot) : (await api.describe()).busy;
+    const interrupt = await askAboutCell(isBusy);
+    if (interrupt === null) {
+      return;
+    }
+    const { path } = await kernel.perform("Forking", async () => {
       if (context.model.dirty && context.contentsModel?.writable) {
         await context.save(); // the server copies the file
       }
-      return api.fork(snapshot?.id);
+      return api.fork(snapshot, interrupt);
     });
     await commands.execute("docmanager:open", { path, factory: "Notebook" });
   });
+}
+
+export async function rename(store: SnapshotsApi, snapshot: Snapshot): Promise<void> {
+  const options = { label: "Name", text: snapshot.name ?? "", okLabel: "Rename" };
+  const { value } = await InputDialog.getText({ title: "Rename the snapshot", ...options });
+  if (value !== null && value !== snapshot.name) {
+    await reportingFailure("Could not rename the snapshot", () => store.rename(snapshot.id, value));
+  }
+}
+
+export async function remove(store: SnapshotsApi, snapshot: Snapshot): Promise<void> {
+  const explanation = `No kernel will be able to return to ${mention(snapshot)}.`;
+  if (await confirm("Delete the snapshot?", explanation, Dialog.warnButton({ label: "Delete" }))) {
+    await reportingFailure("Could not delete the snapshot", () => store.remove(snapshot.id));
+  }
 }
 
 export async function allow(kernel: SpaceKernel, rule: string): Promise<void> {

@@ -10,6 +10,11 @@ export interface Description {
   state: State;
   vmm: string;
   emulated: boolean;
+  busy: boolean;
+  undo: boolean;
+  draft: boolean;
+  /** It runs a cell that was running in the snapshot that it came from. */
+  rewound_cell: boolean;
 }
 
 export interface Snapshot {
@@ -17,6 +22,61 @@ export interface Snapshot {
   name: string | null;
   created: string;
   size: number;
+}
+
+export interface EndedSnapshot extends Snapshot {
+  kernel: string;
+  path: string;
+}
+
+export interface CellRun {
+  id: string;
+  line: string;
+  time: string;
+  count: number | null;
+}
+
+/** Cells that go back together. */
+export interface Step {
+  snapshot: string | null;
+  cells: CellRun[];
+  files: string[];
+  file_count: number;
+  hosts: string[];
+}
+
+export interface Past {
+  steps: Step[];
+  forgotten: CellRun[];
+  can_redo: boolean;
+}
+
+export interface Rewound {
+  undo: string;
+  cells?: CellRun[];
+  files?: string[];
+  warnings?: string[];
+}
+
+export interface Change {
+  path: string;
+  kind: string;
+  diff: string | null;
+  conflict: boolean;
+}
+
+export interface Run {
+  id: string;
+  cell: string;
+  code: string;
+  count: number | null;
+  state: "queued" | "running" | "input" | "ended";
+  end: number;
+}
+
+export interface Output {
+  type: string;
+  content: { wait?: boolean; transient?: { display_id?: string } };
 }
 
 export interface Blocked {
@@ -45,7 +105,7 @@ export interface Secret {
 const NO_EXTENSION =
   "This Jupyter server does not run the space-kernels extension. " +
   "Check `jupyter server extension list`, and restart the server.";
-const NO_SERVER = "The Jupyter server does not answer. Check that it is running.";
+export const NO_SERVER = "The Jupyter server does not answer. Check that it is running.";
 
 class Routes {
   constructor(
@@ -54,7 +114,8 @@ class Routes {
   ) {}
 
   protected async request<T>(method: string, route: string, body?: object): Promise<T> {
-    const url = URLExt.join(this.settings.baseUrl, "space-kernels/api", this.prefix, route);
+    const base = URLExt.join(this.settings.baseUrl, "space-kernels/api", this.prefix);
+    const url = route ? `${base}/${route}` : base;
     const init = { method, body: body && JSON.stringify(body) };
     const response = await ServerConnection.makeRequest(url, init, this.settings).catch(() => {
       throw new Error(NO_SERVER);
@@ -87,10 +148,39 @@ export class SecretsApi extends Routes {
   }
 }
 
+export class SnapshotsApi extends Routes {
+  constructor(settings: ServerConnection.ISettings) {
+    super(settings, "snapshots");
+  }
+
+  ended(): Promise<EndedSnapshot[]> {
+    return this.request("GET", "");
+  }
+
+  async wasBusy(id: string): Promise<boolean> {
+    return (await this.request<{ busy: boolean }>("GET", id)).busy;
+  }
+
+  rename(id: string, name: string): Promise<Snapshot> {
+    return this.request("PATCH", id, { name });
+  }
+
+  remove(id: string): Promise<void> {
+    return this.request("DELETE", id);
+  }
+
+  open(id: string, interrupt: boolean): Promise<{ path: string }> {
+    return this.request("POST", `${id}/open`, { interrupt });
+  }
+}
+
 export class KernelApi extends Routes {
   constructor(id: string, settings: ServerConnection.ISettings) {
     super(settings, `kernels/${encodeURIComponent(id)}`);
+    this.store = new SnapshotsApi(settings);
   }
+
+  readonly store: SnapshotsApi;
 
   describe(): Promise<Description> {
     return this.request("GET", "");
@@ -120,12 +210,44 @@ export class KernelApi extends Routes {
     return this.request("POST", "snapshots", { name });
   }
 
-  rollback(snapshot: string): Promise<{ undo: string }> {
-    return this.request("POST", "rollback", { snapshot });
+  rollback(snapshot: string, files: boolean, interrupt: boolean): Promise<Rewound> {
+    return this.request("POST", "rollback", { snapshot, files, interrupt });
   }
 
-  fork(snapshot?: string): Promise<{ path: string }> {
-    return this.request("POST", "fork", { snapshot });
+  fork(snapshot: string | undefined, interrupt: boolean): Promise<{ path: string }> {
+    return this.request("POST", "fork", { snapshot, interrupt });
+  }
+
+  timeline(): Promise<Past> {
+    return this.request("GET", "timeline");
+  }
+
+  undo(): Promise<Rewound> {
+    return this.request("POST", "undo");
+  }
+
+  redo(): Promise<Rewound> {
+    return this.request("POST", "redo");
+  }
+
+  changes(): Promise<Change[]> {
+    return this.request("GET", "changes");
+  }
+
+  apply(paths: string[]): Promise<{ paths: string[]; refused: Record<string, string> }> {
+    return this.request("POST", "apply", { paths });
+  }
+
+  runs(): Promise<Run[]> {
+    return this.request("GET", "runs");
+  }
+
+  output(run: string, first: number): Promise<{ messages: Output[]; next: number }> {
+    return this.request("GET", `runs/${encodeURIComponent(run)}?first=${first}`);
+  }
+
+  saved(runs: string[]): Promise<void> {
+    return this.request("POST", "saved", { runs });
   }
 
   allow(rule: string): Promise<void> {

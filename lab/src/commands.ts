@@ -2,15 +2,20 @@
 
 import { JupyterFrontEnd } from "@jupyterlab/application";
 import { INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
+import { LabIcon } from "@jupyterlab/ui-components";
 
 import * as actions from "./actions";
-import { State } from "./api";
+import { Past, State } from "./api";
 import { shareAnother } from "./folders";
+import { redoIcon, undoIcon } from "./icons";
 import { SpaceKernel } from "./kernel";
 import { SpaceKernels } from "./kernels";
 import { openAnother } from "./ports";
+import { redo, undo } from "./undo";
 
 export const Commands = {
+  undo: "space-kernels:undo",
+  redo: "space-kernels:redo",
   suspend: "space-kernels:suspend",
   resume: "space-kernels:resume",
   checkpoint: "space-kernels:checkpoint",
@@ -55,6 +60,34 @@ export function addKernelCommands(
     kernels.changed.connect(() => commands.notifyCommandChanged(id));
   }
 
+  /** These also serve a kernel that a cell has killed, and show in the cell's toolbar. */
+  function addUndo(
+    id: string,
+    label: string,
+    icon: LabIcon,
+    run: typeof undo,
+    applies: (past: Past) => boolean,
+  ): void {
+    const current = () =>
+      kernels.of(notebooks.find((each) => each === shell.currentWidget) ?? null);
+    const target = (kernel = current()) =>
+      kernel?.isReady && kernel.past.value && applies(kernel.past.value) ? kernel : null;
+    commands.addCommand(id, {
+      label,
+      caption: `${label}, with its variables and files`,
+      icon: (args) => (args.toolbar ? icon : undefined),
+      isVisible: (args) => !args.toolbar || Boolean(current()?.description.value?.undo),
+      isEnabled: () => target() !== null,
+      execute: () => {
+        const kernel = target();
+        return kernel && run(kernel);
+      },
+    });
+    kernels.changed.connect(() => commands.notifyCommandChanged(id));
+  }
+
+  addUndo(Commands.undo, "Undo Cell Execution", undoIcon, undo, (past) => past.steps.length > 0);
+  addUndo(Commands.redo, "Redo Cell Execution", redoIcon, redo, (past) => past.can_redo);
   add(Commands.suspend, {
     label: "Suspend Kernel",
     caption: "Suspend the kernel: keep its state and free its memory",

@@ -8,6 +8,7 @@ export interface Subscriber {
   onEvent(kernel: string, action: string): void;
   /** Whatever happened before this, as while the server was down, was not reported. */
   onConnected(): void;
+  onDisconnected(): void;
 }
 
 export function subscribe(settings: ServerConnection.ISettings, subscriber: Subscriber): void {
@@ -16,6 +17,7 @@ export function subscribe(settings: ServerConnection.ISettings, subscriber: Subs
     constructor(url: string | URL, protocols?: string | string[]) {
       super(url, protocols);
       this.addEventListener("open", () => subscriber.onConnected());
+      this.addEventListener("close", () => subscriber.onDisconnected());
     }
   }
   const events = new EventManager({ serverSettings: { ...settings, WebSocket: ReportingSocket } });

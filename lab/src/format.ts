@@ -28,6 +28,10 @@ export function plainly(text: string): string {
   return text.replace(unseen, (found) => `\\u{${found.codePointAt(0)?.toString(16)}}`);
 }
 
+export function counted(count: number, noun: string): string {
+  return `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;
+}
+
 export function nextCheckpointName(snapshots: Snapshot[]): string {
   const numbers = snapshots.map(({ name }) => Number(name?.match(/^checkpoint-(\d+)$/)?.[1] ?? 0));
   return `checkpoint-${Math.max(0, ...numbers) + 1}`;

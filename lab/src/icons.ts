@@ -21,4 +21,12 @@ export const resumeIcon = icon(
     "M4.2 5.6l1.4-1.4 2.5 2.5-1.4 1.4zM15.9 17.3l1.4-1.4 2.5 2.5-1.4 1.4z" +
     "M18.4 4.2l1.4 1.4-2.5 2.5-1.4-1.4zM6.7 15.9l1.4 1.4-2.5 2.5-1.4-1.4z",
 );
+export const undoIcon = icon(
+  "undo",
+  "M9 4v4h5a6.5 6.5 0 0 1 0 13H8v-2.5h6a4 4 0 0 0 0-8H9v4L3 9.2z",
+);
+export const redoIcon = icon(
+  "redo",
+  "M15 4v4h-5a6.5 6.5 0 0 0 0 13h6v-2.5h-6a4 4 0 0 1 0-8h5v4l6-5.3z",
+);
 export const checkpointIcon = icon("checkpoint", "M5 3h15l-3.5 5.5L20 14H7v7H5z");

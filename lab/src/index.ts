@@ -2,18 +2,20 @@ import { ILayoutRestorer, JupyterFrontEndPlugin } from "@jupyterlab/application"
 import { ICommandPalette, IToolbarWidgetRegistry } from "@jupyterlab/apputils";
 import { INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
 
-import { SecretsApi } from "./api";
+import { SecretsApi, SnapshotsApi } from "./api";
 import { addKernelCommands, Commands } from "./commands";
 import { subscribe } from "./events";
 import { offerToShare } from "./folders";
 import { SpaceKernels } from "./kernels";
 import { KernelPanel } from "./panel";
+import { MissedRuns } from "./runs";
 import { Secrets } from "./secrets";
 import { createToolbarItem } from "./toolbar";
+import { markForgottenCells } from "./undo";
 
 const plugin: JupyterFrontEndPlugin<void> = {
   id: "space-kernels:plugin",
-  description: "Suspends, checkpoints, rolls back and forks microVM kernels.",
+  description: "Undoes cells, and suspends, checkpoints, rolls back and forks microVM kernels.",
   autoStart: true,
   requires: [INotebookTracker, IToolbarWidgetRegistry],
   optional: [ICommandPalette, ILayoutRestorer],
@@ -28,11 +30,20 @@ const plugin: JupyterFrontEndPlugin<void> = {
     const kernels = new SpaceKernels(notebooks, serviceManager);
     subscribe(serviceManager.serverSettings, kernels);
     kernels.folderWanted.connect((_, kernel) => offerToShare(kernel));
+    markForgottenCells(notebooks, kernels);
+    notebooks.forEach((notebook) => new MissedRuns(notebook, kernels));
+    notebooks.widgetAdded.connect((_, notebook) => new MissedRuns(notebook, kernels));
 
     const secrets = new Secrets(new SecretsApi(serviceManager.serverSettings), () =>
       kernels.changed.emit(),
     );
-    const panel = new KernelPanel(notebooks, kernels, secrets, commands);
+    const panel = new KernelPanel(
+      notebooks,
+      kernels,
+      secrets,
+      commands,
+      new SnapshotsApi(serviceManager.serverSettings),
+    );
     shell.add(panel, "right", { rank: 200 });
     restorer?.add(panel, panel.id);
 

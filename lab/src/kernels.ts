@@ -1,3 +1,4 @@
+import { Notification } from "@jupyterlab/apputils";
 import { INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
 import { Kernel, ServiceManager } from "@jupyterlab/services";
 import { Signal } from "@lumino/signaling";
@@ -16,6 +17,7 @@ function connectionOf(notebook: NotebookPanel | null): Kernel.IKernelConnection 
 export class SpaceKernels implements Subscriber {
   readonly changed = new Signal<this, void>(this);
   readonly folderWanted = new Signal<this, SpaceKernel>(this);
+  readonly stopped = new Signal<this, void>(this);
   private byId = new Map<string, SpaceKernel>();
 
   constructor(
@@ -36,7 +38,15 @@ export class SpaceKernels implements Subscriber {
 
   onEvent(id: string, action: string): void {
     const kernel = this.byId.get(id);
-    if (kernel && action === "folder_wanted") {
+    if (action === "rolled_back") {
+      kernel?.changes.clear();
+    } else if (action === "stopped") {
+      this.stopped.emit();
+    }
+    if (action === "draft_kept") {
+      const text = "A kernel has ended with changes that were not applied. They are kept";
+      Notification.warning(`${text}: see the kernel's side panel.`, { autoClose: false });
+    } else if (kernel && action === "folder_wanted") {
       void kernel.folders.refresh().then(() => this.folderWanted.emit(kernel));
     } else {
       void (action === "blocked" ? kernel?.blocked : kernel)?.refresh();
@@ -53,13 +63,16 @@ export class SpaceKernels implements Subscriber {
     }
   }
 
+  onDisconnected(): void {
+    this.byId.forEach((kernel) => void kernel.description.refresh());
+  }
+
   private follow(notebook: NotebookPanel): void {
     const session = notebook.sessionContext;
     session.kernelChanged.connect(() => this.reconcile());
     session.connectionStatusChanged.connect((_, status) => {
-      if (status === "connected") {
-        void this.of(notebook)?.refresh();
-      }
+      const kernel = this.of(notebook);
+      void (status === "connected" ? kernel : kernel?.description)?.refresh();
     });
     notebook.context.pathChanged.connect(() => this.changed.emit());
     notebook.disposed.connect(() => this.reconcile());

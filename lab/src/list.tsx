@@ -41,13 +41,13 @@ export function Loaded<T>(props: {
 }
 
 export function Action(props: {
-  kernel: SpaceKernel;
+  kernel?: SpaceKernel;
   label: string;
   /** Completes the label, to tell this row's button from the others. */
   object: string;
   run: () => Promise<void>;
 }): React.ReactElement {
-  const { isReady } = props.kernel;
+  const isReady = props.kernel?.isReady ?? true;
   const name = `${props.label} ${props.object}`;
   // Not `disabled`, which would take the focus away while the action runs.
   return (

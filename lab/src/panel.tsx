@@ -3,15 +3,20 @@
 import { INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
 import { PanelWithToolbar, SidePanel } from "@jupyterlab/ui-components";
 import { CommandRegistry } from "@lumino/commands";
+import { SplitPanel } from "@lumino/widgets";
 import * as React from "react";
 
 import { checkpoint, fork } from "./actions";
+import { EndedSnapshot, SnapshotsApi } from "./api";
 import { BlockedConnections } from "./blocked";
+import { Draft } from "./draft";
+import { EndedSnapshots } from "./ended";
 import { Folders } from "./folders";
 import { kernelIcon } from "./icons";
 import { SpaceKernel } from "./kernel";
 import { SpaceKernels } from "./kernels";
 import { Ports } from "./ports";
+import { Remote } from "./remote";
 import { SecretList, Secrets } from "./secrets";
 import { EMULATED, Status } from "./status";
 import { Timeline } from "./timeline";
@@ -41,11 +46,14 @@ function Placeholder(): React.ReactElement {
 }
 
 export class KernelPanel extends SidePanel {
+  private readonly ended: Remote<EndedSnapshot[]>;
+
   constructor(
     private readonly notebooks: INotebookTracker,
     private readonly kernels: SpaceKernels,
     private readonly secrets: Secrets,
     commands: CommandRegistry,
+    store: SnapshotsApi,
   ) {
     super();
     this.id = "space-kernels-panel";
@@ -58,6 +66,17 @@ export class KernelPanel extends SidePanel {
 
     const summary: Draw = (kernel, { title }) => <Summary kernel={kernel} name={title.label} />;
     this.header.addWidget(this.view(summary, <Placeholder />));
+    const list = (this.ended = new Remote(
+      () => store.ended(),
+      () => kernels.changed.emit(),
+    ));
+    const ended = () => {
+      const path = notebooks.currentWidget?.context.localPath ?? "";
+      return <EndedSnapshots store={store} list={list} commands={commands} path={path} />;
+    };
+    this.header.addWidget(new KernelView(kernels, ended));
+    kernels.stopped.connect(() => this.isVisible && void list.refresh());
+
     this.addSection("Snapshots", (kernel, notebook) => (
       <Timeline
         kernel={kernel}
@@ -65,12 +84,20 @@ export class KernelPanel extends SidePanel {
         fork={(snapshot) => fork(kernel, notebook, commands, snapshot)}
       />
     ));
+    const draft = this.section("Draft", (kernel) => <Draft kernel={kernel} />);
     this.addSection("Blocked connections", (kernel) => <BlockedConnections kernel={kernel} />);
     this.addSection("Folders", (kernel) => <Folders kernel={kernel} />);
     this.addSection("Ports", (kernel) => <Ports kernel={kernel} />);
     this.addSection("Secrets", (kernel) => <SecretList kernel={kernel} secrets={secrets} />);
 
-    const showSections = () => this.content.setHidden(!this.kernel);
+    const showSections = () => {
+      this.content.setHidden(!this.kernel);
+      if (!this.kernel?.description.value?.draft) {
+        draft.parent = null;
+      } else if (!draft.parent) {
+        this.insertWidget(0, draft);
+      }
+    };
     kernels.changed.connect(showSections, this);
     showSections();
   }
@@ -82,6 +109,7 @@ export class KernelPanel extends SidePanel {
 
   protected onAfterShow(): void {
     void this.kernel?.refresh(); // expired snapshots and rules from elsewhere have no event
+    void this.ended.refresh();
     if (this.kernel) {
       void this.secrets.list.refresh();
     }
@@ -99,10 +127,15 @@ export class KernelPanel extends SidePanel {
   }
 
   private addSection(label: string, draw: Draw): void {
+    this.addWidget(this.section(label, draw));
+  }
+
+  private section(label: string, draw: Draw): PanelWithToolbar {
     const section = new PanelWithToolbar();
     section.title.label = label;
+    SplitPanel.setStretch(section, ["Snapshots", "Draft"].includes(label) ? 4 : 1);
     section.addClass("sk-Section");
     section.addWidget(this.view(draw));
-    this.addWidget(section);
+    return section;
   }
 }

@@ -16,6 +16,12 @@ export class Remote<T> {
     return (this.loading ??= this.load());
   }
 
+  /** For a value that is known to be out of date, and costly to fetch. */
+  clear(): void {
+    [this.value, this.error] = [null, null];
+    this.onChanged();
+  }
+
   private async load(): Promise<void> {
     while (this.stale) {
       this.stale = false;

@@ -1,5 +1,6 @@
 import * as React from "react";
 
+import { NO_SERVER } from "./api";
 import { SpaceKernel } from "./kernel";
 
 const STATES = {
@@ -16,7 +17,11 @@ function stateLabel({ activity, description }: SpaceKernel): string {
     return `${activity}…`;
   }
   if (description.value) {
-    return STATES[description.value.state];
+    const { state, rewound_cell } = description.value;
+    return state === "running" && rewound_cell ? "Running an earlier cell" : STATES[state];
+  }
+  if (description.error === NO_SERVER) {
+    return "Not connected";
   }
   return description.error ? "Unavailable" : "Connecting…";
 }

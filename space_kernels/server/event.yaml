@@ -12,7 +12,7 @@ properties:
     type: string
     description: >
       started, paused, suspended, resumed, checkpointed, rolled_back, blocked, folder_wanted,
-      shared, exited or stopped. Later releases may add others.
+      shared, snapshots_changed, draft_kept, exited or stopped. Later releases may add others.
   state:
     type: string
     description: running, paused, suspended or exited. After `stopped` it means nothing.

@@ -12,8 +12,9 @@ from space_kernels.client.daemon import Client
 from space_kernels.errors import BadInput, NotFound, SpaceKernelsError
 from space_kernels.protocol import calls
 from space_kernels.server.kernels import Kernels
-from space_kernels.server.labels import Session
+from space_kernels.server.labels import Note, Session, read_note
 from space_kernels.server.session_sync import SessionSync
+from space_kernels.snapshots.manifest import Summary
 
 
 class Conflict(SpaceKernelsError):
@@ -28,12 +29,33 @@ class Forks:
         self._contents = contents
         self._naming = asyncio.Lock()
 
-    async def fork(self, kernel_id: str, snapshot: str | None, path: str | None) -> tuple[str, str]:
+    async def fork(self, call: calls.Fork, path: str | None) -> tuple[str, str]:
         """Returns the new kernel's id and the copy's path."""
-        source = await self._notebook_of(kernel_id)
-        kernel_name = str(self._kernels.get_kernel(kernel_id).kernel_name)
+        kernel_name = str(self._kernels.get_kernel(call.kernel).kernel_name)
+        return await self._fork(call, await self._notebook_of(call.kernel), kernel_name, path)
+
+    async def ended(self) -> list[tuple[Summary, Note]]:
+        """The named snapshots of kernels that servers in this place have shut down."""
+        if not self._client.may_have_kernels():
+            return []
+        found = await self._client.async_ask(calls.EndedSnapshots())
+        notes = ((each.snapshot, read_note({calls.SERVER: each.note})) for each in found)
+        return [(snapshot, note) for snapshot, note in notes if note and self._sync.is_here(note)]
+
+    async def open(self, snapshot: Summary, note: Note, *, interrupt: bool) -> tuple[str, str]:
+        if not await ensure_async(self._contents.file_exists(source := note.sessions[0].path)):
+            raise Conflict(
+                f"The notebook {source!r} is gone.",
+                f"Put it back, or: space-kernels fork {snapshot.kernel} --snapshot {snapshot.id}",
+            )
+        call = calls.Fork(snapshot.kernel, snapshot.id, interrupt=interrupt)
+        return await self._fork(call, source, note.kernel_name, None)
+
+    async def _fork(
+        self, call: calls.Fork, source: str, kernel_name: str, path: str | None
+    ) -> tuple[str, str]:
         await self._target(source, path)  # to refuse a bad path before the slow part
-        [fork] = await self._client.async_ask(calls.Fork(kernel_id, snapshot))
+        [fork] = await self._client.async_ask(call)
         try:
             async with self._naming:
                 target = await self._target(source, path)

@@ -5,7 +5,8 @@ from typing import Literal
 
 import msgspec
 
-_LABEL = "jupyter-server"
+from space_kernels.protocol.calls import SERVER
+
 _LONGEST = 4096  # the daemon's limit for a label
 
 
@@ -40,11 +41,11 @@ def fitted(note: Note) -> Note:
 
 def read_note(labels: Mapping[str, str]) -> Note | None:
     try:
-        return msgspec.json.decode(labels.get(_LABEL, ""), type=Note)
+        return msgspec.json.decode(labels.get(SERVER, ""), type=Note)
     except msgspec.DecodeError:
         return None
 
 
 def with_note(labels: Mapping[str, str], note: Note | None) -> dict[str, str]:
-    others = {name: value for name, value in labels.items() if name != _LABEL}
-    return others | ({_LABEL: msgspec.json.encode(note).decode()} if note else {})
+    others = {name: value for name, value in labels.items() if name != SERVER}
+    return others | ({SERVER: msgspec.json.encode(note).decode()} if note else {})

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from space_kernels.egress.secret_store import LONGEST
-from space_kernels.protocol.calls import Description, EgressDecision, SecretUse
+from space_kernels.protocol.calls import Cell, Description, EgressDecision, Past, Rewound, SecretUse
 from space_kernels.snapshots.manifest import Summary
 
 
@@ -19,13 +19,32 @@ class Checkpoint(Request):
     name: str | None = None
 
 
+class Rename(Request):
+    name: str
+
+
 class Rollback(Request):
     snapshot: str
+    files: bool = False
+    interrupt: bool = False
+
+
+class Apply(Request):
+    paths: list[str] = []
+
+
+class Saved(Request):
+    runs: list[str]
 
 
 class Fork(Request):
     snapshot: str | None = None
     path: str | None = None
+    interrupt: bool = False
+
+
+class Opening(Request):
+    interrupt: bool = False
 
 
 class RuleChange(Request):
@@ -59,7 +78,23 @@ def _fields(source: object, *names: str) -> dict[str, Any]:
 
 
 def kernel(described: Description) -> dict[str, Any]:
-    return _fields(described, "id", "profile", "state", "vmm", "emulated", "busy")
+    flags = {name: getattr(described, name) is True for name in ("undo", "draft", "rewound_cell")}
+    return _fields(described, "id", "profile", "state", "vmm", "emulated", "busy") | flags
+
+
+def _cells(cells: Iterable[Cell]) -> list[dict[str, Any]]:
+    return [_fields(each, "id", "line", "count") | {"time": _time(each.time)} for each in cells]
+
+
+def timeline(past: Past) -> dict[str, Any]:
+    names = "snapshot", "files", "file_count", "hosts"
+    steps = [_fields(each, *names) | {"cells": _cells(each.cells)} for each in past.steps]
+    return {"steps": steps, "forgotten": _cells(past.forgotten), "can_redo": past.can_redo}
+
+
+def rewound(done: Rewound) -> dict[str, Any]:
+    others = _fields(done, "files", "left", "warnings")
+    return {"undo": done.before, "cells": _cells(done.cells), **others}
 
 
 def snapshot(taken: Summary) -> dict[str, Any]:

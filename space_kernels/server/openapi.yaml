@@ -124,10 +124,206 @@ paths:
           description: Done.
           content:
             application/json:
-              schema: {$ref: "#/components/schemas/RolledBack"}
+              schema: {$ref: "#/components/schemas/Rewound"}
         "400": {$ref: "#/components/responses/BadInput"}
         "403": {$ref: "#/components/responses/Forbidden"}
         "404": {$ref: "#/components/responses/NotFound"}
+        "500": {$ref: "#/components/responses/Failed"}
+  /kernels/{id}/undo:
+    parameters: [{$ref: "#/components/parameters/id"}]
+    post:
+      operationId: undo
+      summary: Take back the last cell. Also needs `write` on `contents`
+      responses:
+        "200":
+          description: Done.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Rewound"}
+        "400": {$ref: "#/components/responses/BadInput"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "500": {$ref: "#/components/responses/Failed"}
+  /kernels/{id}/redo:
+    parameters: [{$ref: "#/components/parameters/id"}]
+    post:
+      operationId: redo
+      summary: Take back the last undo. Also needs `write` on `contents`
+      responses:
+        "200":
+          description: Done.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Rewound"}
+        "400": {$ref: "#/components/responses/BadInput"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "500": {$ref: "#/components/responses/Failed"}
+  /kernels/{id}/timeline:
+    parameters: [{$ref: "#/components/parameters/id"}]
+    get:
+      operationId: timeline
+      summary: List the cells that led to a kernel's state
+      responses:
+        "200":
+          description: Empty if `undo` is off.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Timeline"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "500": {$ref: "#/components/responses/Failed"}
+  /kernels/{id}/changes:
+    parameters: [{$ref: "#/components/parameters/id"}]
+    get:
+      operationId: changes
+      summary: List a draft's changes, which wakes its kernel. Also needs `read` on `contents`
+      responses:
+        "200":
+          description: By path.
+          content:
+            application/json:
+              schema: {type: array, items: {$ref: "#/components/schemas/Change"}}
+        "400": {$ref: "#/components/responses/BadInput"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "500": {$ref: "#/components/responses/Failed"}
+  /kernels/{id}/apply:
+    parameters: [{$ref: "#/components/parameters/id"}]
+    post:
+      operationId: apply
+      summary: Write a draft to the host. Also needs `write` on `contents`
+      requestBody:
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/Apply"}
+      responses:
+        "200":
+          description: What was written, and what was refused.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Applied"}
+        "400": {$ref: "#/components/responses/BadInput"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "500": {$ref: "#/components/responses/Failed"}
+  /kernels/{id}/runs:
+    parameters: [{$ref: "#/components/parameters/id"}]
+    get:
+      operationId: listRuns
+      summary: List the cells whose output is kept. Also needs `execute` on `kernels`
+      responses:
+        "200":
+          description: Oldest first.
+          content:
+            application/json:
+              schema: {type: array, items: {$ref: "#/components/schemas/Run"}}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "500": {$ref: "#/components/responses/Failed"}
+  /kernels/{id}/runs/{run}:
+    parameters: [{$ref: "#/components/parameters/id"}, {$ref: "#/components/parameters/run"}]
+    get:
+      operationId: output
+      summary: Read a page of a cell's output. Also needs `execute` on `kernels`
+      parameters: [{name: first, in: query, schema: {type: integer, minimum: 0, default: 0}}]
+      responses:
+        "200":
+          description: About 1 MiB at most, or one message.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Output"}
+        "400": {$ref: "#/components/responses/BadInput"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "500": {$ref: "#/components/responses/Failed"}
+  /kernels/{id}/saved:
+    parameters: [{$ref: "#/components/parameters/id"}]
+    post:
+      operationId: saved
+      summary: Drop the output that a notebook has saved
+      requestBody:
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/Saved"}
+      responses:
+        "204":
+          description: Done.
+        "400": {$ref: "#/components/responses/BadInput"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "500": {$ref: "#/components/responses/Failed"}
+  /snapshots:
+    get:
+      operationId: listEndedSnapshots
+      summary: List the named snapshots of kernels that were shut down
+      responses:
+        "200":
+          description: Oldest first.
+          content:
+            application/json:
+              schema: {type: array, items: {$ref: "#/components/schemas/EndedSnapshot"}}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "500": {$ref: "#/components/responses/Failed"}
+  /snapshots/{snapshot}:
+    parameters: [{$ref: "#/components/parameters/snapshot"}]
+    get:
+      operationId: getSnapshot
+      summary: Say whether a cell was running in a snapshot
+      responses:
+        "200":
+          description: The answer.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/SnapshotState"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "500": {$ref: "#/components/responses/Failed"}
+    patch:
+      operationId: renameSnapshot
+      summary: Give a snapshot a name
+      requestBody:
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/Rename"}
+      responses:
+        "200":
+          description: The snapshot, which has a new id.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Snapshot"}
+        "400": {$ref: "#/components/responses/BadInput"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "500": {$ref: "#/components/responses/Failed"}
+    delete:
+      operationId: forgetSnapshot
+      summary: Delete a snapshot
+      responses:
+        "204":
+          description: Done.
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "500": {$ref: "#/components/responses/Failed"}
+  /snapshots/{snapshot}/open:
+    parameters: [{$ref: "#/components/parameters/snapshot"}]
+    post:
+      operationId: openSnapshot
+      summary: Fork an ended kernel into a copy of its notebook. Needs the rights of a fork
+      requestBody:
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/Opening"}
+      responses:
+        "201":
+          description: The new kernel and the copy.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Forked"}
+        "400": {$ref: "#/components/responses/BadInput"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "409": {$ref: "#/components/responses/Conflict"}
         "500": {$ref: "#/components/responses/Failed"}
   /kernels/{id}/fork:
     parameters: [{$ref: "#/components/parameters/id"}]
@@ -301,6 +497,8 @@ components:
       required: true
       description: Jupyter's id of the kernel.
       schema: {type: string}
+    snapshot: {name: snapshot, in: path, required: true, description: Its id., schema: {type: string}}
+    run: {name: run, in: path, required: true, description: Its id., schema: {type: string}}
   responses:
     BadInput:
       description: The request makes no sense.
@@ -335,7 +533,7 @@ components:
         message: {type: string, description: The cause and the fix.}
     Kernel:
       type: object
-      required: [id, profile, state, vmm, emulated, busy]
+      required: [id, profile, state, vmm, emulated, busy, undo, draft, rewound_cell]
       properties:
         id: {type: string}
         profile: {type: string}
@@ -343,6 +541,9 @@ components:
         vmm: {type: string, examples: [firecracker, qemu]}
         emulated: {type: boolean, description: Emulation is not a security boundary.}
         busy: {type: boolean, description: A request is running or waiting.}
+        undo: {type: boolean}
+        draft: {type: boolean}
+        rewound_cell: {type: boolean, description: It runs a cell that was running in its snapshot.}
     Snapshot:
       type: object
       required: [id, name, created, size]
@@ -362,17 +563,119 @@ components:
       required: [snapshot]
       properties:
         snapshot: {type: string, description: An id or a name.}
-    RolledBack:
+        files: {type: boolean, default: false, description: Also needs `write` on `contents`.}
+        interrupt: {type: boolean, default: false, description: Stop a cell that was running then.}
+    Rewound:
       type: object
+      description: A rollback without files gives only `undo`.
       required: [undo]
       properties:
-        undo: {type: string, description: The snapshot of the moment before the rollback.}
+        undo: {type: string, description: The snapshot of the moment before.}
+        cells: {type: array, items: {$ref: "#/components/schemas/Cell"}}
+        files: {type: array, items: {type: string}, description: Those that were put back.}
+        left: {type: object, additionalProperties: {type: string}, description: Why others were not.}
+        warnings: {type: array, items: {type: string}, description: All that is not as it was.}
+    Cell:
+      type: object
+      required: [id, line, time, count]
+      properties:
+        id: {type: string, description: "The request's `cellId`, or empty."}
+        line: {type: string, description: Its first.}
+        time: {type: string, format: date-time}
+        count: {type: [integer, "null"]}
+    Step:
+      type: object
+      description: Cells that go back together. Show paths and hosts only as text.
+      required: [snapshot, cells, files, file_count, hosts]
+      properties:
+        snapshot: {type: [string, "null"], description: From before them.}
+        cells: {type: array, items: {$ref: "#/components/schemas/Cell"}}
+        files: {type: array, items: {type: string}, description: The first 20 that they changed.}
+        file_count: {type: integer}
+        hosts: {type: array, items: {type: string}}
+    Timeline:
+      type: object
+      required: [steps, forgotten, can_redo]
+      properties:
+        steps: {type: array, items: {$ref: "#/components/schemas/Step"}}
+        forgotten: {type: array, items: {$ref: "#/components/schemas/Cell"}}
+        can_redo: {type: boolean}
+    Change:
+      type: object
+      required: [path, kind, diff, conflict]
+      properties:
+        path: {type: string, description: "Chosen by the guest, so show it only as text."}
+        kind: {type: string, enum: [added, modified, deleted]}
+        diff: {type: [string, "null"]}
+        conflict: {type: boolean, description: The host has changed it since.}
+    Apply:
+      type: object
+      additionalProperties: false
+      properties:
+        paths: {type: array, items: {type: string}, description: "Default: all."}
+    Applied:
+      type: object
+      required: [paths, refused]
+      properties:
+        paths: {type: array, items: {type: string}}
+        refused: {type: object, additionalProperties: {type: string}, description: And why.}
+    Run:
+      type: object
+      required: [id, cell, code, count, state, end]
+      properties:
+        id: {type: string, description: Of its request.}
+        cell: {type: string}
+        code: {type: string, description: Its start.}
+        count: {type: [integer, "null"]}
+        state: {type: string, enum: [queued, running, input, ended]}
+        end: {type: integer, description: The `first` of the output that is yet to come.}
+    Output:
+      type: object
+      required: [messages, next]
+      properties:
+        messages:
+          type: array
+          items: {type: object, description: "A `type` and a `content`, as on iopub."}
+        next: {type: integer}
+    Saved:
+      type: object
+      additionalProperties: false
+      required: [runs]
+      properties:
+        runs: {type: array, items: {type: string}}
+    EndedSnapshot:
+      type: object
+      required: [id, name, created, size, kernel, path]
+      properties:
+        id: {type: string}
+        name: {type: string}
+        created: {type: string, format: date-time}
+        size: {type: integer}
+        kernel: {type: string}
+        path: {type: string, description: Of its notebook.}
+    SnapshotState:
+      type: object
+      required: [busy]
+      properties:
+        busy: {type: boolean}
+    Rename:
+      type: object
+      additionalProperties: false
+      required: [name]
+      properties:
+        name: {type: string}
+    Opening:
+      type: object
+      additionalProperties: false
+      properties:
+        interrupt: {type: boolean, default: false, description: Stop a cell that was running then.}
     Fork:
       type: object
       additionalProperties: false
       properties:
         snapshot: {type: [string, "null"], description: "An id or a name. Default: the present."}
         path: {type: [string, "null"], description: "Default: a free name beside the notebook."}
+        interrupt: {type: boolean, default: false, description: Stop a cell that was running then.}
     Forked:
       type: object
       required: [kernel, path]

@@ -52,6 +52,9 @@ class SessionSync:
         self._closed = False
         self._events.on_action, self._events.on_gap = self._on_action, self._reconnect_soon
 
+    def is_here(self, note: Note) -> bool:
+        return note.place == self._place
+
     def _on_action(self, kernel_id: str, action: str) -> None:
         if not self._kernels.holds(kernel_id):
             return

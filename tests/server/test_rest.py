@@ -1,5 +1,6 @@
 """Every answer in this file is also held to openapi.yaml."""
 
+import contextlib
 import json
 import re
 from pathlib import Path
@@ -14,7 +15,9 @@ from space_kernels.egress.secret_store import SecretStore
 from space_kernels.server import handlers
 from space_kernels.snapshots.keys import open_key
 from tests.server.support import SMALL, Events, kernel_ids, metric, stop_kernels_of
+from tests.support.events import poll_until
 from tests.support.host import SMALL as SMALL_SHAPE
+from tests.support.notebook import Frontend
 from tests.support.server import API, Server
 
 pytestmark = pytest.mark.slow("firecracker")
@@ -103,7 +106,7 @@ def test_the_description_is_served_and_has_exactly_the_routes_that_exist(api):
 
 @pytest.mark.parametrize(("method", "path"), OPERATIONS)
 def test_every_route_refuses_a_caller_with_no_token_or_no_right(api, page, method, path):
-    path = path.format(id=page.id, name="TOKEN")
+    path = path.format(id=page.id, name="TOKEN", snapshot="any", run="any")
     # With a matching pair, it is authentication that refuses and not the check for forgery.
     no_forgery = {"Cookie": "_xsrf=ab", "X-XSRFToken": "ab"}
     action = "read" if method == "GET" else "write"
@@ -342,3 +345,67 @@ def test_a_rule_that_the_profile_does_not_permit_is_refused(api, server, host):
         api("POST", f"kernels/{page.id}/egress", {"allow": "b.test"}, 403)
         api("POST", f"kernels/{page.id}/egress", {"allow": "a.test"}, 204)
         server.call("DELETE", f"api/sessions/{page.session_id}")
+
+
+@pytest.fixture
+def undoing(api, server, host):
+    profile = f'[profiles.undoing]\n{SMALL_SHAPE}pool = 0\nworkspace = "draft"'
+    with host.also(profile):
+        page = server.open("undoing.ipynb", "space-undoing")
+        yield page
+        page.close()
+
+
+@pytest.mark.vm
+def test_a_notebook_has_undo_and_its_draft_and_snapshots_can_be_managed(api, server, host, undoing):
+    kernel, ended = f"kernels/{undoing.id}", "snapshots"
+    assert [api("GET", kernel)[flag] for flag in ("undo", "draft")] == [True, True]
+    host.do("point", undoing)
+    undoing.run("open('file', 'w').write('text')")
+    for route in ("undo", "redo", "apply"):
+        api("POST", f"{kernel}/{route}", status=403, headers={"Refuse": "write contents"})
+    body = {"snapshot": api("GET", f"{kernel}/timeline")["steps"][0]["snapshot"], "files": True}
+    api("POST", f"{kernel}/rollback", body, 403, headers={"Refuse": "write contents"})
+
+    assert api("POST", f"{kernel}/undo")["cells"][0]["line"].startswith("open(")
+    assert (api("GET", f"{kernel}/changes"), api("GET", f"{kernel}/timeline")["can_redo"]) == (
+        [],
+        True,
+    )
+    api("POST", f"{kernel}/redo")
+    assert api("GET", f"{kernel}/changes")[0]["kind"] == "added"
+    assert api("POST", f"{kernel}/apply") == {"paths": ["file"], "refused": {}}
+
+    taken = api("POST", f"{kernel}/snapshots", {"name": "old"}, 201)
+    renamed = api("PATCH", f"snapshots/{taken['id']}", {"name": "new"})
+    assert renamed["created"] == taken["created"]
+    api("GET", f"snapshots/{taken['id']}", status=404)
+    one = f"snapshots/{renamed['id']}"
+    assert api("GET", one) == {"busy": False}
+    server.request("DELETE", f"api/sessions/{server.sessions()['undoing.ipynb']['id']}")
+    assert [(each["name"], each["path"]) for each in api("GET", ended)] == [
+        ("new", "undoing.ipynb")
+    ]
+    assert api("POST", f"{one}/open", status=201)["path"] == "undoing-fork1.ipynb"
+    api("DELETE", one, status=204)
+    assert api("GET", ended) == []
+
+
+def test_a_cells_output_is_kept_until_its_notebook_has_saved_it(api, host, page, kernel):
+    poll_until(lambda: host.describe(page.id)["lasting"])
+    with contextlib.closing(Frontend(host.do("connection", page))) as client:
+        content = {"code": "print('kept'); 1 / 0", "silent": False}
+        request = client.client.session.msg("execute_request", content, metadata={"cellId": "c"})
+        client.client.shell_channel.send(request)
+        count = client.finish(request["msg_id"]).reply["content"]["execution_count"]
+
+    (run,) = api("GET", f"{kernel}/runs")
+    assert (run["cell"], run["state"], run["count"]) == ("c", "ended", count)
+    output = api("GET", route := f"{kernel}/runs/{run['id']}")
+    assert [each["type"] for each in output["messages"]][-1] == "error"
+    assert output["messages"][0]["content"]["text"].startswith("kept")
+    assert api("GET", f"{route}?first={output['next']}") == {"messages": [], "next": run["end"]}
+    api("GET", f"{route}?first=x", status=400)
+    api("GET", route, status=403, headers={"Refuse": "execute kernels"})
+    api("POST", f"{kernel}/saved", {"runs": [run["id"]]}, 204)
+    api("GET", route, status=404)
