@@ -19,6 +19,7 @@ from tests.bench import (
     resumes,
     snapshots,
     throughput,
+    undo,
 )
 from tests.bench.measure import FEW_ROUNDS, SHORT, TARGETS, Plan, as_line
 from tests.support.cache import RESULTS
@@ -37,6 +38,7 @@ SUITES = {
     ("fork",): snapshots.forks,
     ("resume", "resume-all", "resume-size"): resumes.resumes,
     ("rollback",): resumes.rollbacks,
+    ("undo", "undo-cells", "undo-run-all"): undo.rows,
     ("disk",): resumes.disk_stalls,
     ("freed",): resumes.freed,
     ("stored",): resumes.stored,

@@ -12,6 +12,7 @@ SHORT = {
     "ten": ("firecracker",),
     "restart": ("qemu", "firecracker"),
     "resume": ("firecracker",),
+    "undo": ("firecracker",),
     "stored": ("qemu", "firecracker"),
     "round-trip": ("process",),
 }
@@ -36,6 +37,9 @@ TARGETS = {
     "resume-size": {"firecracker": 1.5},
     "disk": {"firecracker": 1.5, "qemu": 1.5},
     "freed": {"firecracker": 0.2, "qemu": 0.2},
+    "undo": {"firecracker": 0.5},
+    "undo-cells": {"firecracker": 1.1},
+    "undo-run-all": {"firecracker": 1.1},
     "rollback": {"firecracker": 1.3, "qemu": 1.3},
 }
 WIDEST_SPREAD = 1.5
