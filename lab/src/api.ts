@@ -234,7 +234,9 @@ export class KernelApi extends Routes {
     return this.request("GET", "changes");
   }
 
-  apply(paths: string[]): Promise<{ paths: string[]; refused: Record<string, string> }> {
+  apply(
+    paths: string[],
+  ): Promise<{ paths: string[]; refused: Record<string, string>; kept: string[] }> {
     return this.request("POST", "apply", { paths });
   }
 

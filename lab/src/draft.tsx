@@ -26,14 +26,15 @@ async function apply(kernel: SpaceKernel, changes: Change[]): Promise<void> {
   }
   await reportingFailure("Could not apply the draft", async () => {
     const paths = changes.map((it) => it.path);
-    const { refused } = await kernel.perform("Applying", (api) => api.apply(paths));
+    const { refused, kept } = await kernel.perform("Applying", (api) => api.apply(paths));
     await kernel.changes.refresh();
     const reasons = Object.entries(refused).map(([path, why]) => `${path}: ${why}`);
+    reasons.push(...kept.map((path) => `${path}: a hidden name or a link, which only kernels see`));
     if (reasons.length === 0) {
       Notification.success(`Applied ${counted(paths.length, "change")}.`, { autoClose: 4000 });
       return;
     }
-    const body = listed("These stay in the draft:", reasons);
+    const body = listed("Your own programs do not see these changes:", reasons);
     await showDialog({ title: "Not all was applied", body, buttons: [Dialog.okButton()] });
   });
 }

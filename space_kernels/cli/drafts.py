@@ -2,7 +2,7 @@
 
 import click
 
-from space_kernels.cli.terminal import json_option, kernel_argument, say, say_json, say_table
+from space_kernels.cli.terminal import json_option, kernel_argument, say, say_json, say_table, warn
 from space_kernels.client.daemon import Client
 from space_kernels.protocol import calls
 
@@ -29,6 +29,8 @@ def apply(kernel: str, paths: tuple[str, ...]) -> None:
     """Write a kernel's draft to your folder, or just these PATHS, as `changes` names them."""
     applied = Client().ask(calls.Apply(kernel, [*paths]))
     say_table([("Applied:", path) for path in applied.paths])
+    if warning := applied.warning():
+        warn(warning)
     if refusal := applied.refusal():
         raise refusal
 

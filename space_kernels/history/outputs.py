@@ -52,14 +52,14 @@ class Run:
             self.has_ended = True
         self._places.append((piece.number, position))
 
-    def to_store(self, type: str, content: bytes) -> list[Piece]:
+    def to_store(self, type: str, content: bytes, *, is_full: bool) -> list[Piece]:
         piece, self.next_number = Piece(self.next_number, type, content), self.next_number + 1
         if type == ENDED:
-            tail, self._tail = self._tail, deque()
+            tail, self._tail, self._tail_size = self._tail, deque(), 0
             return [*tail, piece]
         if len(content) > LARGEST_RECORD - _OVERHEAD:
             return []
-        if self.size < HEAD:
+        if type == BEGAN or (self.size < HEAD and not (is_full or self._tail)):
             return [piece]
         self._tail.append(piece)
         self._tail_size += len(content) + _OVERHEAD
@@ -79,6 +79,7 @@ class Outputs:
     def __init__(self, folder: Path, cipher: Cipher) -> None:
         self._folder, self._cipher = folder, cipher
         self.runs: dict[str, Run] = {}  # by request, oldest first
+        self._size = 0
         self._open: tuple[Run, SealedLog] | None = None
         folder.mkdir(0o700, parents=True, exist_ok=True)
         numbers = sorted(int(each.name[len(_PREFIX) :]) for each in folder.glob(f"{_PREFIX}*"))
@@ -96,16 +97,13 @@ class Outputs:
                     run.took(msgspec.msgpack.decode(record, type=Piece), position)
                 run.next_number += run.size >= HEAD and not run.has_ended  # its tail is lost
                 self.runs[run.request.id] = run
+                self._size += run.size
 
     def begin(self, id: str, cell: str, code: str) -> None:
         self.forget(
             [key for key, run in self.runs.items() if run.request.cell == cell or key == id]
         )
-        total = sum(run.size for run in self.runs.values())
-        for key, run in [*self.runs.items()]:
-            if len(self.runs) >= MOST_RUNS or (total > MOST_BYTES and run.has_ended):
-                total -= run.size
-                self.forget([key])
+        self.forget([*self.runs][: max(0, len(self.runs) + 1 - MOST_RUNS)])
         run = Run(self._folder / f"{_PREFIX}{self._next}", Request(FORMAT, id, cell, code))
         self._next += 1
         with contextlib.closing(SealedLog(run.path, self._cipher)) as log:
@@ -115,13 +113,20 @@ class Outputs:
     def add(self, id: str, type: str, content: bytes) -> None:
         if not (run := self.runs.get(id)):
             return
-        if type not in (BEGAN, ENDED) and sum(e.size for e in self.runs.values()) > 2 * MOST_BYTES:
-            run.next_number += 1
+        if (type == BEGAN and run.count is not None) or (type == ENDED and run.has_ended):
             return
-        for piece in run.to_store(type, content):
+        if self._size > MOST_BYTES:
+            self._make_room()
+        for piece in run.to_store(type, content, is_full=self._size > MOST_BYTES):
             run.took(piece, self._log_of(run).append(msgspec.msgpack.encode(piece)))
+            self._size += len(piece.content) + _OVERHEAD
         if type == ENDED:
             self.close()
+
+    def _make_room(self) -> None:
+        for id, run in [*self.runs.items()]:
+            if self._size > MOST_BYTES and run.has_ended:
+                self.forget([id])
 
     def _log_of(self, run: Run) -> SealedLog:
         if not self._open or self._open[0] is not run:
@@ -145,6 +150,7 @@ class Outputs:
             if run := self.runs.pop(id, None):
                 if self._open and self._open[0] is run:
                     self.close()
+                self._size -= run.size
                 run.path.unlink(missing_ok=True)
 
     def close(self) -> None:

@@ -166,6 +166,14 @@ class DraftChange(Struct):
 class Applied(Struct):
     paths: list[str]
     refused: dict[str, str]  # and why
+    kept: list[str]  # those of `paths` that the host's own programs do not see
+
+    def warning(self) -> str | None:
+        shown = ", ".join(map(repr, self.kept[:20]))
+        fix = "`space-kernels kept` lists, exports and deletes such entries."
+        return (
+            f"Hidden names and links are kept for kernels only: {shown}. {fix}" if shown else None
+        )
 
     def refusal(self) -> SpaceKernelsError | None:
         shown = ", ".join(f"{path!r} ({why})" for path, why in [*self.refused.items()][:20])

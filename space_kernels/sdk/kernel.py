@@ -225,6 +225,8 @@ class AsyncKernel:
         A file that the host has changed since is refused, with an error after the rest are written.
         """
         applied = await self._remote.ask(calls.Apply(self.id, [os.fspath(each) for each in paths]))
+        if warning := applied.warning():
+            log.warning("%s", warning)
         if refusal := applied.refusal():
             raise refusal
         return applied.paths

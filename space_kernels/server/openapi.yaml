@@ -615,10 +615,11 @@ components:
         paths: {type: array, items: {type: string}, description: "Default: all."}
     Applied:
       type: object
-      required: [paths, refused]
+      required: [paths, refused, kept]
       properties:
         paths: {type: array, items: {type: string}}
         refused: {type: object, additionalProperties: {type: string}, description: And why.}
+        kept: {type: array, items: {type: string}, description: Those that only kernels see.}
     Run:
       type: object
       required: [id, cell, code, count, state, end]

@@ -236,7 +236,7 @@ def test_apply_keeps_to_the_workspaces_rules(kernel):
     kernel.save(".env", b"kernel")
     Visitor(kernel).make(os.fsencode(kernel.root / "link"), stat.S_IFLNK | 0o777, b"/etc")
 
-    assert kernel.apply().paths == [".env", "link"]
+    assert kernel.apply().kept == [".env", "link"]
 
     assert (kernel.root / ".env").read_text() == "host"
     assert not any(each.is_symlink() for each in kernel.root.rglob("*"))

@@ -62,7 +62,7 @@ def test_the_oldest_runs_make_way(kept, monkeypatch):
         kept.add(id, "stream", bytes(1000))
         kept.add(id, ENDED, b"")
 
-    assert [*kept.runs] == ["c", "d", "e"]
+    assert [*kept.runs] == ["d", "e"]
 
 
 def test_output_of_format_1_is_read(tmp_path):

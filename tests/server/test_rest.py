@@ -374,7 +374,7 @@ def test_a_notebook_has_undo_and_its_draft_and_snapshots_can_be_managed(api, ser
     )
     api("POST", f"{kernel}/redo")
     assert api("GET", f"{kernel}/changes")[0]["kind"] == "added"
-    assert api("POST", f"{kernel}/apply") == {"paths": ["file"], "refused": {}}
+    assert api("POST", f"{kernel}/apply") == {"paths": ["file"], "refused": {}, "kept": []}
 
     taken = api("POST", f"{kernel}/snapshots", {"name": "old"}, 201)
     renamed = api("PATCH", f"snapshots/{taken['id']}", {"name": "new"})
@@ -394,17 +394,19 @@ def test_a_notebook_has_undo_and_its_draft_and_snapshots_can_be_managed(api, ser
 def test_a_cells_output_is_kept_until_its_notebook_has_saved_it(api, host, page, kernel):
     poll_until(lambda: host.describe(page.id)["lasting"])
     with contextlib.closing(Frontend(host.do("connection", page))) as client:
-        content = {"code": "print('kept'); 1 / 0", "silent": False}
+        content = {"code": "print('kept' * 10**6); 1 / 0", "silent": False}
         request = client.client.session.msg("execute_request", content, metadata={"cellId": "c"})
         client.client.shell_channel.send(request)
         count = client.finish(request["msg_id"]).reply["content"]["execution_count"]
 
     (run,) = api("GET", f"{kernel}/runs")
     assert (run["cell"], run["state"], run["count"]) == ("c", "ended", count)
-    output = api("GET", route := f"{kernel}/runs/{run['id']}")
-    assert [each["type"] for each in output["messages"]][-1] == "error"
-    assert output["messages"][0]["content"]["text"].startswith("kept")
-    assert api("GET", f"{route}?first={output['next']}") == {"messages": [], "next": run["end"]}
+    route, messages, first = f"{kernel}/runs/{run['id']}", [], 0
+    while first < run["end"]:
+        output = api("GET", f"{route}?first={first}")
+        messages, first = messages + output["messages"], output["next"]
+    assert "".join(each["content"]["text"] for each in messages[:-1]) == "kept" * 10**6 + "\n"
+    assert messages[-1]["content"]["ename"] == "ZeroDivisionError"
     api("GET", f"{route}?first=x", status=400)
     api("GET", route, status=403, headers={"Refuse": "execute kernels"})
     api("POST", f"{kernel}/saved", {"runs": [run["id"]]}, 204)

@@ -21,7 +21,7 @@ from space_kernels.daemon.api.history_handlers import HistoryHandlers, checked_n
 from space_kernels.daemon.api.transport import Api
 from space_kernels.daemon.kernel.kernel import Attachment, Kernel
 from space_kernels.daemon.kernel.lifecycle import Event, State
-from space_kernels.daemon.users import drafts, folders, permissions
+from space_kernels.daemon.users import folders, permissions
 from space_kernels.daemon.users.kernels import UserKernels
 from space_kernels.daemon.vm.setting import remove_vm_folder
 from space_kernels.daemon.workspace.remote import RemoteWorkspaces
@@ -376,7 +376,7 @@ def _described(kernel: Kernel) -> calls.Description:
         drained=kernel.drained or UNSET,
         host=host,
         undo=record.spec.undo or UNSET,
-        draft=drafts.has_draft(record.spec) or UNSET,
+        draft=record.spec.has_draft or UNSET,
         rewound_cell=bool(sandbox and sandbox.runs_rewound_cell) or UNSET,
     )
 

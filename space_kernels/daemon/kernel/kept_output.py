@@ -43,6 +43,10 @@ class KeptOutput:
         self._backlog_size = 0
         self._is_wanted = False
 
+    @property
+    def is_open(self) -> bool:
+        return self._outputs is not None
+
     async def _open(self) -> None:
         try:
             found = self._outputs or await asyncio.to_thread(self._histories.outputs, self._record)

@@ -376,8 +376,9 @@ class Kernel:
 
     def rewound(self, cause: str, kind: str = notices.REWOUND, name: str | None = None) -> None:
         """Tell the clients that all since the kernel's snapshot is undone."""
-        with_files = bool(self.record.rewinding)
-        text = notices.rewound(cause, self.record.saved, name, with_files=with_files)
+        files = notices.DRAFT_WENT_BACK if self.record.spec.has_draft else notices.FILES_STAYED
+        files = notices.FILES_WENT_BACK if self.record.rewinding else files
+        text = notices.rewound(cause, self.record.saved, name, files)
         self.relay.fail_sent("KernelRewound", text)
         self.clients.tell_next_cell(kind, text)
         if self.relay.has_held:
@@ -426,7 +427,7 @@ class Kernel:
         if news and replaced:
             self.clients.tell_next_cell(notices.PROFILE, news)
         if not (kept_disk or is_first):
-            text = notices.older_disk(record.saved if replaced else None)
+            text = notices.older_disk(record.saved if replaced else None, has_draft=spec.has_draft)
             self.clients.tell_next_cell(notices.REWOUND, text)
         self.run += 1
         self.undo.process_began()
@@ -576,7 +577,9 @@ class Kernel:
                     await self._lose_vm("A rollback with files was asked for.")
                     raise
             name = target.name or target.id
-            text = notices.rewound("That was asked for", target.created, name, with_files=True)
+            text = notices.rewound(
+                "That was asked for", target.created, name, notices.FILES_WENT_BACK
+            )
             self.relay.fail_sent("KernelRewound", text)
             if cause is Cause.ROLLBACK_WITH_FILES:
                 self.clients.tell_next_cell(ROLLBACK, text)
@@ -739,7 +742,7 @@ class Kernel:
                 await part()
                 self.relay.close(keep=keep)
                 self.output.close()
-                self._services.storage.histories.release(self.record.folder)
+                self._services.storage.histories.release(self.record.folder, keep=keep)
                 self.stopped.set()
 
     # What its clients, its timers, its VM and its network tell it.

@@ -20,6 +20,8 @@ from space_kernels.protocol.calls import ROLLBACK
 REWOUND, NOT_SAVED, PROFILE, FILES = "rewound", "not_saved", "profile", "files"
 MEMORY, UNDO, OUTPUT = "memory", "undo", "output"
 _WHERE_IT_IS = (REWOUND, ROLLBACK)
+FILES_STAYED, FILES_WENT_BACK = "Workspace files were not rewound.", "Files were rewound too."
+DRAFT_WENT_BACK = "Its draft was rewound too."
 _MOST_NAMED = 20
 _SEARCHED = 4096  # an error ends a cell's output, so only the end of a message is read
 _NO_RESOLVER = b"Temporary failure in name resolution"
@@ -46,12 +48,11 @@ def _when(seconds: float) -> str:
     return time.strftime("%F %T %Z", time.localtime(seconds))
 
 
-def rewound(cause: str, to: float, snapshot: str | None, *, with_files: bool = False) -> str:
+def rewound(cause: str, to: float, snapshot: str | None, files: str) -> str:
     where = _when(to) + (f", in the snapshot {snapshot}" if snapshot else "")
-    files = "rewound too" if with_files else "not rewound"
     return (
         f"{cause.rstrip('.')}, so this kernel is back where it was at {where}. Any cell that was "
-        f"running then carries on. Workspace files were {files}."
+        f"running then carries on. {files}"
     )
 
 
@@ -84,9 +85,10 @@ def draft_kept(kernel_id: str, keep: float, *, is_sure: bool) -> SpaceKernelsErr
     )
 
 
-def older_disk(saved: float | None) -> str:
+def older_disk(saved: float | None, *, has_draft: bool) -> str:
     now = "is new" if saved is None else f"is as it was at {_when(saved)}"
-    return f"This kernel's VM was lost, so its own disk {now}. Workspace files are unchanged."
+    files = "So is its draft." if has_draft else "Workspace files are unchanged."
+    return f"This kernel's VM was lost, so its own disk {now}. {files}"
 
 
 def _allowing(rule: str, kernel_id: str) -> str:

@@ -55,6 +55,7 @@ class Undo:
         self._queued: dict[
             str, tuple[str, str]
         ] = {}  # the id and first line of each request's cell
+        self._begun: set[str] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._has_moved_on = True  # since the last snapshot at which no cell ran
         self._has_had_cell = False
@@ -90,12 +91,15 @@ class Undo:
 
     def cell_began(self, request_id: str, count: int | None) -> None:
         self._has_moved_on = self._has_had_cell = True
-        if self._record.spec.undo:
+        if request_id not in self._begun and len(self._begun) < _MOST_QUEUED:  # a guest may repeat
+            self._begun.add(request_id)
             self._note(Ran(*self._queued.pop(request_id, ("", "")), time.time(), count))
 
     def cell_ended(self, request_id: str) -> None:
         self._queued.pop(request_id, None)
-        self._note_traffic()
+        if request_id in self._begun:
+            self._begun.remove(request_id)
+            self._note_traffic()
 
     def process_began(self) -> None:
         self._has_moved_on = True

@@ -61,6 +61,10 @@ class VmSpec(msgspec.Struct, frozen=True):
     def shares(self) -> tuple[Share, ...]:
         return (self.share, *self.mounts) if self.share else self.mounts
 
+    @property
+    def has_draft(self) -> bool:
+        return bool(self.share and self.share.is_draft)
+
     def with_shares(self, change: Callable[[Share], Share]) -> "VmSpec":
         share, mounts = self.share and change(self.share), tuple(map(change, self.mounts))
         return msgspec.structs.replace(self, share=share, mounts=mounts)

@@ -61,10 +61,12 @@ class Histories:
         wanted = {*self.living, *on_record()} if folders else ()
         for folder in folders:
             if folder.name not in wanted:
+                self.release(folder.name)
                 shutil.rmtree(folder)
 
-    def release(self, folder: str) -> None:
-        self.living.discard(folder)
+    def release(self, folder: str, *, keep: bool = False) -> None:
+        if not keep:
+            self.living.discard(folder)
         if history := self._open.pop(folder, None):
             history.close()
 

@@ -25,10 +25,6 @@ Work = Callable[[GuestDraft, Visitor], T]
 _ANSWER_SECONDS = 30
 
 
-def has_draft(spec: VmSpec) -> bool:
-    return bool(spec.share and spec.share.is_draft)
-
-
 def _draft_in(sandbox: Sandbox, spec: VmSpec) -> GuestDraft:
     """For use from a thread."""
     assert spec.share
@@ -47,7 +43,7 @@ class Drafts:
         self._one_vm = asyncio.Lock()
 
     async def of_kernel(self, kernel: Kernel, work: Work[T]) -> T:
-        if not has_draft(kernel.record.spec):
+        if not kernel.record.spec.has_draft:
             raise BadInput(
                 f"Kernel {kernel.id} has no draft.", 'Start one with workspace = "draft".'
             )
@@ -63,7 +59,7 @@ class Drafts:
         """It gets no gateway, and none of its calls on files is answered."""
         services = self._services
         async with restorable(services.storage, snapshot.id, services.page_servers, None) as source:
-            if not has_draft(spec := source.meta.spec):
+            if not (spec := source.meta.spec).has_draft:
                 raise BadInput("That kernel had no draft.", "See: space-kernels snapshots")
             await self._admit(spec)
             sandbox = await source.start(
@@ -85,7 +81,7 @@ class Drafts:
         """For a kernel that is about to be stopped. Gives a warning if it has kept anything."""
         record, machine = kernel.record, kernel.machine
         is_there = (machine.has_vm or record.snapshot) and not kernel.ownership.elsewhere
-        if not (has_draft(record.spec) and is_there) or kernel.state in (
+        if not (record.spec.has_draft and is_there) or kernel.state in (
             State.STARTING,
             State.STOPPED,
         ):

@@ -97,7 +97,7 @@ class FolderPlanner:
         for path in (found.root, found.real):
             if obstacle := self.obstacle(config, spec, path, found.home, write=write):
                 raise obstacle
-        if spec.share and spec.share.is_draft and spec.share.contains(found.root) and write:
+        if spec.share and spec.has_draft and spec.share.contains(found.root) and write:
             raise NotPermitted(
                 f"{found.root} is part of this kernel's draft.", "Write there, and then apply it."
             )

@@ -202,6 +202,7 @@ class UserKernels:
         while self._ended:
             if (kernel := self._ended[0]).machine.on_record:
                 await asyncio.to_thread(self.storage.end, kernel.record)
+            if kernel.machine.on_record or kernel.output.is_open:
                 self.cleanup.soon()
             await self.cluster.ended(kernel)
             del self._ended[0]

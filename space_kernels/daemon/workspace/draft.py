@@ -201,13 +201,15 @@ def apply(draft: GuestDraft, files: Visitor, paths: Sequence[str]) -> Applied:
     unchosen = {*everything} - {*chosen}
     still_needed = {parent for each in unchosen for parent in _parents(each.path)}
     removals = [e for e in reversed(chosen) if not e.stamp and e.path not in still_needed]
-    result = Applied([], {})
+    result = Applied([], {}, [])
     for entry in (*removals, *(each for each in chosen if each.stamp)):
         name = draft.relative(entry.path)
         try:
             if not _is_done(entry, files.stamp(entry.path)):
                 _write(draft, files, entry)
                 result.paths.append(name)
+                if any(each.reason in ("kept", "shadows") for each in files.notices):
+                    result.kept.append(name)
             draft.applied(entry, files.stamp(entry.path))
         except _Refused as reason:
             result.refused[name] = str(reason)

@@ -6,19 +6,21 @@ import stat
 
 from space_kernels.workspace import calls
 from space_kernels.workspace.calls import Message, failure, pack
+from space_kernels.workspace.host.notices import Notice
 from space_kernels.workspace.host.view import Server
 from space_kernels.workspace.stamps import Stamp
 
 
 class Visitor:
-    """Its methods block and raise OSError. The server's notices are for guests, and are dropped."""
+    """Its methods block and raise OSError. `notices` are those of the last call."""
 
     def __init__(self, server: Server) -> None:
         self._server = server
+        self.notices: list[Notice] = []
 
     def ask(self, call: Message) -> bytes:
         """The first result. A user's file server may answer anything."""
-        reply, _ = self._server.handle([*call, b""])
+        reply, self.notices = self._server.handle([*call, b""])
         if not reply or reply[0]:
             raise failure(reply[0][0] if reply else errno.EIO)
         return bytes(reply[1]) if len(reply) > 1 else b""

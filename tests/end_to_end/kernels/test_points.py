@@ -1,6 +1,7 @@
 """Points that are taken between a stock client's cells, and undo through faults."""
 
 import itertools
+import json
 
 import pytest
 
@@ -60,6 +61,15 @@ def test_a_cell_that_still_runs_or_has_killed_its_kernel_can_be_undone(host, not
     assert notebook.attempt("open('made', 'w').close(); os._exit(1)").error == "KernelDied"
     host.do("undo", notebook)
     assert (notebook.value("x"), [*tmp_path.iterdir()]) == (1, [])
+
+
+def test_the_open_notebook_is_never_rewound(host, notebook, tmp_path):
+    note = json.dumps({"sessions": [{"path": f"{tmp_path.name}/open.ipynb", "type": "notebook"}]})
+    host.do("mark", notebook, labels={"jupyter-server": note})
+    notebook.run("for name in 'open', 'other': open(f'{name}.ipynb', 'w').close()")
+
+    assert [*host.do("undo", notebook)["left"].values()] == ["it is the open notebook"]
+    assert [each.name for each in tmp_path.iterdir()] == ["open.ipynb"]
 
 
 def test_a_daemon_that_is_killed_leaves_an_undo_finished_or_not_begun(host, notebook, tmp_path):
