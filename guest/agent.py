@@ -1,7 +1,8 @@
 """The agent: runs the host's orders, and carries messages between the link and the kernel.
 
 An order is a JSON object with an `id` and an `op`. Its answer repeats the `id`, and has `error` if
-it failed. Whatever the agent says unasked has an `event`.
+it failed. Whatever the agent says unasked has an `event`. An order for the worker, and its answer,
+have a second part, of plain bytes.
 """
 
 import binascii
@@ -17,6 +18,7 @@ from guest.kernel_process import KernelProcess, Standby
 from guest.loop import Loop
 from guest.microvm import MicroVm
 from guest.transport import Transport
+from guest.worker.line import Worker
 from space_kernels.link.endpoint import GuestEndpoint
 from space_kernels.link.streams import Stream
 from space_kernels.workspace.stamps import Stamp
@@ -35,6 +37,7 @@ class Agent:
         self._channels: Channels | None = None
         self._exit: dict[str, Any] | None = None
         self._probes = Probes()
+        self._worker = Worker(self._loop, machine, self._say)
         self._files, self._folders = machine.open_folders(
             self._loop, lambda call: self._link.send(Stream.FILES, call)
         )
@@ -64,7 +67,7 @@ class Agent:
                 if stream is Stream.FILES:
                     self._files.on_reply(parts)
                 elif stream is Stream.AGENT:
-                    self._obey(json.loads(parts[0]))
+                    self._obey(json.loads(parts[0]), *parts[1:])
                 elif self._channels:
                     self._channels.deliver(stream, parts)
 
@@ -77,10 +80,10 @@ class Agent:
         if self._exit:
             self._say(self._exit)
 
-    def _say(self, words: dict[str, Any]) -> None:
-        self._link.send(Stream.AGENT, [json.dumps(words).encode()])
+    def _say(self, words: dict[str, Any], *data: bytes) -> None:
+        self._link.send(Stream.AGENT, [json.dumps(words).encode(), *data])
 
-    def _obey(self, order: dict[str, Any]) -> None:
+    def _obey(self, order: dict[str, Any], data: bytes = b"") -> None:
         number = order.pop("id")
 
         def reply(answer: dict[str, Any]) -> None:
@@ -94,11 +97,15 @@ class Agent:
                 self._files.wake()
             if "zone" in order:
                 self._machine.set_zone(*order.pop("zone"))
-            if "show" in order:  # these three ride on other orders, to save round trips
+            if "place" in order:
+                self._worker.move(order.pop("place"))
+            if "show" in order:  # these four ride on other orders, to save round trips
                 self._folders.show(**order.pop("show"))
             if (op := order.pop("op")) == "standby":  # it answers, once it has imported
                 argv = self._filled_in(order.pop("argv"))
                 self._standby = Standby(self._loop, self._machine, argv, ready=reply, **order)
+            elif op == "work":
+                self._worker.ask(number, order["request"], data)
             elif op != "launcher":
                 reply(getattr(self, "_do_" + op)(**order) or {})
             elif self._kernel:  # the launcher answers, once it has done its part
@@ -128,7 +135,10 @@ class Agent:
         except Exception:
             channels.close()
             raise
-        self._channels, self._exit = channels, None
+        self._channels, self._exit, self._worker.env = channels, None, env
+
+    def _do_place(self) -> dict[str, Any]:
+        return self._worker.place
 
     def _do_check_standby(self, modules: list[str] | None) -> None:
         if self._standby:
@@ -195,6 +205,7 @@ class Agent:
     def _kernel_exited(self, code: int) -> None:
         assert self._kernel and self._channels
         self._machine.end_strays()
+        self._worker.close()
         self._channels.close()
         self._exit = {"event": "exited", "code": code, "output": self._kernel.close(code)}
         self._report_exit()

@@ -117,7 +117,7 @@ class MicroVm:
         """Start the kernel as a group leader, with `output` as its stdout and stderr."""
         return subprocess.Popen(
             argv,
-            env=trust.with_variables({"HOME": "/root", "USER": "root", **env}),
+            env=self.environment(env),
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -125,6 +125,13 @@ class MicroVm:
             start_new_session=True,
             preexec_fn=lambda: _enter_image(_STANDBY if as_standby else _RUNNING),
         )
+
+    def environment(self, env: dict[str, str]) -> dict[str, str]:
+        return trust.with_variables({"HOME": "/root", "USER": "root", **env})
+
+    def enter(self) -> None:
+        """Take this process to where the kernel is, and under its limits."""
+        _enter_image(_RUNNING)
 
     def take_as_kernel(self, pid: int) -> None:
         """For a fork of the standby."""

@@ -37,6 +37,12 @@ def is_wanted(test, lane, slow):
     return lane in lanes_of(test) and slow != ("skip" if is_slow else "only")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """These are slow to import, and all of their tests are the QEMU lane's."""
+    is_frameworks = collection_path.name in ("integrations", "mcp")
+    return (is_frameworks and config.getoption("lane") != "qemu") or None
+
+
 def pytest_collection_modifyitems(config, items):
     choice = config.getoption("lane"), config.getoption("slow")
     config.hook.pytest_deselected(items=[test for test in items if not is_wanted(test, *choice)])
@@ -62,6 +68,11 @@ def start(host, tmp_path):
             return stack.enter_context(contextlib.closing(notebook))
 
         yield start
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"
 
 
 @pytest.fixture

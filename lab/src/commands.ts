@@ -11,6 +11,7 @@ import { redoIcon, undoIcon } from "./icons";
 import { SpaceKernel } from "./kernel";
 import { SpaceKernels } from "./kernels";
 import { openAnother } from "./ports";
+import { openTerminal } from "./terminal";
 import { redo, undo } from "./undo";
 
 export const Commands = {
@@ -22,6 +23,7 @@ export const Commands = {
   fork: "space-kernels:fork",
   share: "space-kernels:share",
   openPort: "space-kernels:open-port",
+  openTerminal: "space-kernels:open-terminal",
   setSecret: "space-kernels:set-secret",
   showPanel: "space-kernels:show-panel",
 };
@@ -35,10 +37,12 @@ interface KernelCommand {
 
 /** Each acts on the notebook whose widget id is the argument `notebook`, or else the active one. */
 export function addKernelCommands(
-  { commands, shell }: JupyterFrontEnd,
+  app: JupyterFrontEnd,
   notebooks: INotebookTracker,
   kernels: SpaceKernels,
 ): void {
+  const { commands, shell } = app;
+
   function add(id: string, { label, caption, pointlessWhen, run }: KernelCommand): void {
     function target(widgetId: unknown = shell.currentWidget?.id) {
       const notebook = notebooks.find((each) => each.id === widgetId) ?? null;
@@ -119,5 +123,10 @@ export function addKernelCommands(
     label: "Open Kernel Port…",
     caption: "Show a web server that runs in the kernel, in a new tab",
     run: openAnother,
+  });
+  add(Commands.openTerminal, {
+    label: "Open Terminal in Kernel",
+    caption: "Open a shell inside the kernel's VM",
+    run: (_, notebook) => openTerminal(app, notebook),
   });
 }

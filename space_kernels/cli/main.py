@@ -8,6 +8,7 @@ import click
 
 from space_kernels.base.paths import SYSTEM_VARIABLE
 from space_kernels.cli import (
+    commands,
     daemon,
     doctor,
     drafts,
@@ -51,6 +52,7 @@ class _Commands(click.Group):
         daemon.daemon,
         images.image,
         *kernels.COMMANDS,
+        *commands.COMMANDS,
         *folders.COMMANDS,
         *snapshots.COMMANDS,
         *drafts.COMMANDS,
@@ -61,7 +63,10 @@ class _Commands(click.Group):
 @click.version_option(package_name="space-kernels")
 @click.option("--system", is_flag=True, help="Manage the daemon that serves all users, as root.")
 def main(system: bool) -> None:
-    """Jupyter kernels that each run in their own microVM."""
+    """Jupyter kernels that each run in their own microVM.
+
+    KERNEL is an id or the start of one, a kernel's name, or the path of its notebook.
+    """
     log.addFilter(_show_instead)  # a filter, as a handler would get all that its children log too
     if system:
         os.environ[SYSTEM_VARIABLE] = "1"

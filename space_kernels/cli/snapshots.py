@@ -8,7 +8,15 @@ from pathlib import Path
 import click
 
 from space_kernels.base.units import format_size
-from space_kernels.cli.terminal import json_option, kernel_argument, say, say_json, say_table, warn
+from space_kernels.cli.terminal import (
+    json_option,
+    kernel_argument,
+    kernel_name,
+    say,
+    say_json,
+    say_table,
+    warn,
+)
 from space_kernels.client.daemon import Client
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.protocol import calls
@@ -27,7 +35,7 @@ def checkpoint(kernel: str, name: str | None) -> None:
 
 
 @click.command()
-@click.argument("kernel", required=False)
+@click.argument("kernel", type=kernel_name, required=False)
 @json_option
 def snapshots(kernel: str | None, as_json: bool) -> None:
     """List the snapshots, oldest first."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,7 +16,16 @@ from space_kernels.base.programs import Progress
 from space_kernels.base.text import printable
 
 _QUIET_SECONDS = 10
-kernel_argument = click.argument("kernel")
+
+
+def kernel_name(text: str) -> str:
+    """A notebook that is found from here goes by its whole path, as its server knows it."""
+    folder, name = os.path.split(text)
+    is_notebook = text.endswith(".ipynb") and os.path.exists(text)
+    return os.path.join(os.path.realpath(folder), name) if is_notebook else text
+
+
+kernel_argument = click.argument("kernel", type=kernel_name)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 

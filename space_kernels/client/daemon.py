@@ -35,7 +35,15 @@ _START_SECONDS = 120
 _KINDS = {kind.__name__: kind for kind in (BadInput, NotFound, NotPermitted, Unreachable)}
 # After these a kernel may run, and on a system daemon it then needs a file server.
 _WAKING = {"start", "attach", "restart", "resume", "rollback", "fork", "connect", "connection"}
-_WAKING |= {"share", "undo", "redo", "rewind", "changes", "apply"}  # it also does their work
+_WAKING |= {
+    "share",
+    "undo",
+    "redo",
+    "rewind",
+    "changes",
+    "apply",
+    "work",
+}  # it also does their work
 _open_responses: "weakref.WeakSet[Response[Any]]" = weakref.WeakSet()
 log = logging.getLogger("space_kernels")
 

@@ -1,6 +1,7 @@
 """config.toml: the choice of VMM, and the profiles that become kernelspecs."""
 
 import functools
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -66,6 +67,19 @@ class Config:
     access: Mapping[str, Access] = field(default_factory=dict)  # by profile
     system: System = field(default_factory=System)
     private_paths: tuple[str, ...] = ()  # all that the file names, which no workspace may show
+    made_in_code: Mapping[str, str] = field(
+        default_factory=dict
+    )  # those profiles' settings, as JSON
+
+    def with_profiles_of(self, other: "Config") -> "Config":
+        return replace(
+            self,
+            profiles={**self.profiles, **other.profiles},
+            secrets={**self.secrets, **other.secrets},
+            access={**self.access, **other.access},
+            private_paths=(*self.private_paths, *other.private_paths),
+            made_in_code={**self.made_in_code, **other.made_in_code},
+        )
 
     def needs_network(self, profile: Profile) -> bool:
         return bool(profile.allow or profile.package_index or self.secrets.get(profile.name))
@@ -164,6 +178,12 @@ class _Reader:
 @functools.lru_cache(maxsize=4)  # the daemon reads the file at every start
 def parse_config(data: bytes, folder: Path) -> Config:
     return _Reader(folder).config(values.parse_toml(data))
+
+
+def parse_profile(name: str, settings: str, folder: Path) -> Config:
+    """A config with only this profile, whose `settings` are its table as JSON."""
+    config = _Reader(folder).config({"profiles": {name: {"pool": 0, **json.loads(settings)}}})
+    return replace(config, profiles={name: config.profiles[name]}, made_in_code={name: settings})
 
 
 def read_config(file: Path) -> bytes:

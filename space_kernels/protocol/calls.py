@@ -20,11 +20,13 @@ RunState = Literal["queued", "running", "input", "ended"]
 Line = Annotated[str, Meta(pattern=r"\A[^\x00-\x1f\x7f\ud800-\udfff]{1,256}\Z")]
 Label = Annotated[str, Meta(pattern=r"\A[^\ud800-\udfff]{0,4096}\Z")]
 Labels = Annotated[dict[Line, Label], Meta(max_length=32)]
+Variables = dict[str, str]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Rules = Annotated[list[str], Meta(max_length=1000)]
 # The relay's own messages carry this in their metadata, with the kind of notice that they are.
 NOTICE, ROLLBACK = "space_kernels_notice", "rollback"
 SERVER = "jupyter-server"  # the label in which a Jupyter server notes a kernel's sessions
+NAME = "name"  # the label by which a kernel can be called, as by its id
 BRIDGED = "bridged"  # labels a kernel whose client restarts it by starting another
 
 
@@ -86,6 +88,8 @@ class Description(Struct):
     undo: bool | UnsetType = UNSET
     draft: bool | UnsetType = UNSET
     rewound_cell: bool | UnsetType = UNSET  # it runs a cell that was running in its snapshot
+    notebook: str | UnsetType = UNSET
+    memory: int | UnsetType = UNSET  # that its VM holds on the host
 
 
 @dataclass(frozen=True)
@@ -101,6 +105,11 @@ class EgressDecision(Struct):
     rule: str | None  # one that would lift a refusal
     allowable: bool
     allowed_now: bool
+
+    @property
+    def is_refusal(self) -> bool:
+        """One that still holds."""
+        return bool(self.outcome == "blocked" or self.rule) and not self.allowed_now
 
 
 class Folder(Struct):
@@ -202,6 +211,11 @@ class OutputPage(Struct):
     next: int
 
 
+class Worked(Struct):
+    answer: dict[str, Any]  # the guest's, unchecked
+    data: str  # base64
+
+
 class Exit(Struct):
     """A line of an attachment."""
 
@@ -222,7 +236,7 @@ class Call(Struct, Generic[R], forbid_unknown_fields=True, omit_defaults=True):
 
 
 class KernelCall(Call[R]):
-    kernel: str  # an id, or the start of one
+    kernel: str  # an id or the start of one, a name, or a notebook's path
 
 
 def name_of(call: type[Call[Any]]) -> str:
@@ -280,6 +294,9 @@ class Start(Call[Launched]):
     labels: Labels | None = None
     limits: Limits | None = None
     undo: bool | None = None
+    name: str | None = None
+    variables: Variables = {}
+    settings: dict[str, Any] | None = None  # of a profile made in code, in place of `profile`
 
 
 class Attach(KernelCall[Launched]):
@@ -293,6 +310,17 @@ class Mark(KernelCall[None]):
 
 class Restart(KernelCall[Launched]):
     launch: Launch
+    as_before: bool = False  # the caller is not its client, and it keeps its folder and variables
+    variables: Variables = {}
+
+
+class Work(KernelCall[Worked]):
+    """A request for the guest's worker."""
+
+    request: dict[str, Any]
+    data: Annotated[str, Meta(max_length=2**20)] = ""  # base64
+    step: str = ""  # its line in the timeline, if it can be undone
+    watching: bool = False  # it wakes nothing, and is no work
 
 
 class Signal(KernelCall[None]):
@@ -420,6 +448,7 @@ class Fork(KernelCall[list[str]]):
     snapshot: str | None = None
     count: Annotated[int, Meta(ge=1, le=64)] = 1
     interrupt: bool = False
+    draft: bool = False  # the forks write to none of the host's folders
 
 
 class ExportDisk(Call[int]):

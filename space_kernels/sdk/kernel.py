@@ -8,7 +8,7 @@ import os
 import secrets
 import threading
 import uuid
-from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -18,14 +18,19 @@ from space_kernels.client.daemon import Client, log, warn_once
 from space_kernels.errors import BadInput, SpaceKernelsError
 from space_kernels.protocol import calls
 from space_kernels.provisioner import launch_request, share_request
+from space_kernels.sdk import commands, worker
+from space_kernels.sdk.commands import AsyncJob, Command, Completed, OnText, Process
 from space_kernels.sdk.execution import Execution, OnOutput
-from space_kernels.sdk.limits import Workspace, limits
+from space_kernels.sdk.files import AsyncFiles
+from space_kernels.sdk.limits import Profile, Workspace, limits, variables
+from space_kernels.sdk.listing import Blocked, Usage
 from space_kernels.sdk.managers import BorrowingManager
 from space_kernels.sdk.remote import Remote
 from space_kernels.sdk.results import Result
 from space_kernels.snapshots.manifest import Summary
 
 P = ParamSpec("P")
+_MOST_OUTPUT = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -93,6 +98,8 @@ class AsyncKernel:
         self._unchecked, self._ends_with_us, self._closed = remote, ends_with_us, False
         self._last_turn: Future[None] | None = None
         self._turns = threading.Lock()
+        self._variables: dict[str, str] = {}
+        self.files = AsyncFiles(lambda: self._remote)
 
     def __repr__(self) -> str:
         return f"<AsyncKernel {self.id}>"
@@ -140,7 +147,7 @@ class AsyncKernel:
         *,
         timeout: float | None = None,
         on_output: OnOutput | None = None,
-        max_output: int | None = 10_000_000,
+        max_output: int | None = _MOST_OUTPUT,
     ) -> Result:
         """Run a cell, and wake the kernel for it if need be. Its failure is in `Result.error`.
 
@@ -154,6 +161,76 @@ class AsyncKernel:
             if self._remote.has_undo:
                 await self._remote.ask(calls.Point(self.id))
             return await Execution(self._remote, seconds, cap, on_output).run(code)
+
+    async def exec(
+        self,
+        command: Command,
+        *,
+        input: str | bytes = b"",
+        cwd: str | os.PathLike[str] | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        timeout: float | None = None,
+        on_output: OnText | None = None,
+        max_output: int | None = _MOST_OUTPUT,
+    ) -> Completed:
+        """Run a command, beside any cell. A str runs in a shell, and a list does not.
+
+        After `timeout` seconds it is ended with its children. `on_output` is given "stdout" or
+        "stderr" and each piece of text as it comes. The result keeps `max_output` characters.
+        """
+        data, cap = commands.as_bytes(input, "input"), _bound("max_output", max_output)
+        process = self._process(command, timeout, cwd=cwd, env=env, user=user)
+        return await commands.run(process, data, cap, on_output)
+
+    async def spawn(
+        self,
+        command: Command,
+        *,
+        input: str | bytes = b"",
+        cwd: str | os.PathLike[str] | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        timeout: float | None = None,
+        max_output: int | None = _MOST_OUTPUT,
+    ) -> AsyncJob:
+        """Like `exec`, but it returns once the command has begun."""
+        data, cap = commands.as_bytes(input, "input"), _bound("max_output", max_output)
+        process = self._process(command, timeout, cwd=cwd, env=env, user=user, detached=True)
+        return await commands.spawn(process, data, cap)
+
+    def _process(self, command: Command, timeout: float | None, **options: Any) -> Process:
+        timeout = None if _bound("timeout", timeout) == math.inf else timeout
+        return Process(self._remote, [] if command is None else command, timeout=timeout, **options)
+
+    async def restart(self) -> None:
+        """A new process in the same VM, also after a crash. Its disk stays, and commands end."""
+        launch = launch_request(self._remote.client, None, os.environ)
+        await self._remote.ask(calls.Restart(self.id, launch, True, self._variables))
+
+    async def usage(self) -> Usage:
+        """What the kernel and its commands use."""
+        return (await worker.ask(self._remote, Usage, "usage"))[0]
+
+    async def forward(self, port: int, host_port: int = 0) -> int:
+        """Open a port of the kernel's on the host's 127.0.0.1. Returns the host's port."""
+        return await self._remote.ask(calls.Forward(self.id, port, host_port))
+
+    async def allow(self, rule: str) -> None:
+        """Let the kernel reach what the rule names, within the limits of its start."""
+        await self._remote.ask(calls.EgressRule(self.id, rule, allow=True))
+
+    async def deny(self, rule: str) -> None:
+        """Forbid what the rule names, and cut the connections that it covers."""
+        await self._remote.ask(calls.EgressRule(self.id, rule, allow=False))
+
+    async def blocked(self) -> list[Blocked]:
+        """What the kernel has tried to reach and is still refused, oldest first."""
+        return [
+            Blocked(datetime.fromtimestamp(e.time, UTC), e.what, e.reason, e.rule, e.allowable)
+            for e in await self._remote.ask(calls.EgressDecisions(self.id))
+            if e.is_refusal
+        ]
 
     async def interrupt(self) -> None:
         """Interrupt the cell that is running, if one is."""
@@ -232,12 +309,20 @@ class AsyncKernel:
         return applied.paths
 
     async def fork(
-        self, count: int = 1, *, snapshot: Snapshot | str | None = None, lasting: bool = False
+        self,
+        count: int = 1,
+        *,
+        snapshot: Snapshot | str | None = None,
+        lasting: bool = False,
+        draft: bool = False,
     ) -> "list[AsyncKernel]":
-        """Independent copies, as of now or of `snapshot`. They share this kernel's workspace."""
+        """Independent copies, as of now or of `snapshot`. They share this kernel's workspace.
+
+        With `draft`, each keeps its writes to itself, even if this kernel does not.
+        """
         client = self._remote.client
         source = None if snapshot is None else _reference(snapshot)
-        call = self._remote.ask(calls.Fork(self.id, source, count))
+        call = self._remote.ask(calls.Fork(self.id, source, count, draft=draft))
         forking, forks = asyncio.ensure_future(call), []
         try:
             # The daemon carries on if we are cancelled, and nobody else would end what it makes.
@@ -313,8 +398,10 @@ def _opening(function: Callable[P, Coroutine[Any, Any, AsyncKernel]]) -> Callabl
 
 @_opening
 async def async_start(
-    profile: str = "python",
+    profile: str | Profile = "python",
     *,
+    name: str | None = None,
+    env: Mapping[str, str] | None = None,
     cwd: str | os.PathLike[str] | None = None,
     allow: Sequence[str] | None = None,
     deny: Sequence[str] = (),
@@ -328,19 +415,24 @@ async def async_start(
     `allow`, `deny` and `workspace` can only narrow the profile. `allow` replaces all that it
     allows, its package index too unless `package_index` is set. A kernel that is not `lasting`
     ends with its handle or this process. With `undo`, each cell can be taken back.
+    `name` then serves as its id does, and `env` holds variables for its cells and commands.
     """
     narrowed = limits(allow, deny, workspace, package_index)
     remote = Remote(Client(), str(uuid.uuid4()))
     key, launch = secrets.token_hex(16), launch_request(remote.client, cwd, os.environ)
-    start = calls.Start(remote.id, key, profile, launch, lasting, limits=narrowed, undo=undo)
+    named, settings = ("", profile._settings) if isinstance(profile, Profile) else (profile, None)
+    start = calls.Start(remote.id, key, named, launch, lasting, limits=narrowed, undo=undo)
+    start.name, start.variables, start.settings = name, variables(env), settings
     if warning := (await remote.attach(start)).warning:
         warn_once(warning)
-    return AsyncKernel(remote, ends_with_us=not lasting)
+    kernel = AsyncKernel(remote, ends_with_us=not lasting)
+    kernel._variables = start.variables
+    return kernel
 
 
 @_opening
 async def async_attach(kernel_id: str) -> AsyncKernel:
-    """A handle on a kernel that exists, by its id or a prefix. Closing it leaves the kernel be."""
+    """A handle on a kernel that exists, by its id, name or notebook. Closing it leaves it be."""
     client = Client()
     described = await client.async_ask(calls.Describe(kernel_id))
     remote = Remote(client, described.id)

@@ -1,8 +1,10 @@
 """Turns a cell's messages into what a notebook would show. They come from the guest, unchecked."""
 
+import base64
+import contextlib
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import msgspec
@@ -42,6 +44,37 @@ class Result:
         if parts and self.outputs[-1]["output_type"] != "stream":
             parts[-1] = parts[-1].removesuffix("\n")
         return _ESCAPES.sub("", "".join(parts))
+
+    def _stream(self, name: str) -> str:
+        return "".join(each["text"] for each in self.outputs if each.get("name") == name)
+
+    @property
+    def stdout(self) -> str:
+        return self._stream("stdout")
+
+    @property
+    def stderr(self) -> str:
+        return self._stream("stderr")
+
+    @property
+    def images(self) -> list[bytes]:
+        """The PNG or JPEG of each output that has one. They are the guest's bytes."""
+        found = []
+        for data in (each.get("data", {}) for each in self.outputs):
+            with contextlib.suppress(KeyError, ValueError, TypeError):
+                found.append(base64.b64decode(data.get("image/png") or data["image/jpeg"]))
+        return found
+
+    def to_dict(self) -> dict[str, Any]:
+        """Fit for JSON, with `images` in base64."""
+        plain = {"text": self.text, "stdout": self.stdout, "stderr": self.stderr}
+        return plain | {
+            "images": [base64.b64encode(each).decode() for each in self.images],
+            "outputs": json.loads(json.dumps(self.outputs)),
+            "error": self.error and asdict(self.error),
+            "truncated": self.truncated,
+            "execution_count": self.execution_count,
+        }
 
 
 def output_text(output: dict[str, Any]) -> str:

@@ -12,7 +12,7 @@ from traitlets import Bool
 
 from space_kernels.client.daemon import Client, log
 from space_kernels.protocol.calls import State
-from space_kernels.server import compulsory, metrics
+from space_kernels.server import commands, compulsory, metrics
 from space_kernels.server.events import Events
 from space_kernels.server.fail_closed import fatal_if_compulsory
 from space_kernels.server.forks import Forks
@@ -38,7 +38,7 @@ class SpaceKernels(ExtensionApp):
     compulsory = Bool(
         False,
         config=True,
-        help="Run kernels only in microVMs, and offer no terminals. "
+        help="Run kernels only in microVMs, and offer no terminals on the host. "
         "The server refuses to start if that cannot be enforced.",
     )
 
@@ -85,7 +85,9 @@ class SpaceKernels(ExtensionApp):
         grants = Grants()
         ports.install(server.web_app, server.base_url, grants, ports.dialer(client), server.log)
         self.handlers.append((ports.FRAME, ports.Frame))
-        parts = {"client": client, "kernels": kernels, "forks": forks, "grants": grants}
+        parts: dict[str, object] = {"client": client, "kernels": kernels}
+        self.handlers.append((commands.TERMINAL, commands.Terminal, parts))
+        parts = parts | {"forks": forks, "grants": grants}
         self.handlers += [(f"/space-kernels/api/{p}", route, parts) for p, route in ROUTES.items()]
 
     def _prepare_kernelspecs(self, server: ServerApp, client: Client) -> Offer | None:

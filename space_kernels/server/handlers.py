@@ -7,7 +7,7 @@ import msgspec
 
 from space_kernels.protocol import calls
 from space_kernels.provisioner import share_request
-from space_kernels.server import history_routes, models
+from space_kernels.server import commands, history_routes, models
 from space_kernels.server.route import Route, guarded, needs
 
 _STATE_CHANGES = {"pause": calls.Pause, "suspend": calls.Suspend, "resume": calls.Resume}
@@ -155,6 +155,7 @@ ROUTES: dict[str, type[Route]] = {
     f"{_KERNEL}/egress": Egress,
     f"{_KERNEL}/folders": Folders,
     f"{_KERNEL}/ports": Ports,
+    f"{_KERNEL}/exec": commands.Exec,
     "snapshots": history_routes.EndedSnapshots,
     "snapshots/([^/]+)": history_routes.OneSnapshot,
     "snapshots/([^/]+)/open": history_routes.Opening,

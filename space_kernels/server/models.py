@@ -65,6 +65,15 @@ class Port(Request):
     port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
 
 
+class Exec(Request):
+    command: str | list[str]
+    input: str = ""
+    cwd: str | None = None
+    env: dict[str, str] = {}
+    user: str | None = None
+    timeout: Annotated[float, msgspec.Meta(ge=0)] | None = None
+
+
 class SecretValue(Request):
     value: Annotated[str, msgspec.Meta(max_length=LONGEST)]
 
@@ -117,7 +126,7 @@ def blocked(decisions: Iterable[EgressDecision]) -> list[dict[str, Any]]:
     """What is still blocked, newest first, and each once."""
     found: dict[str, dict[str, Any]] = {}
     for each in sorted(decisions, key=lambda decision: decision.time):
-        if (each.outcome == "blocked" or each.rule) and not each.allowed_now:
+        if each.is_refusal:
             count = found.pop(each.what, {}).get("count", 0) + 1
             details = _fields(each, "what", "reason", "rule", "allowable")
             found[each.what] = {"time": _time(each.time), **details, "count": count}

@@ -434,6 +434,30 @@ paths:
         "403": {$ref: "#/components/responses/Forbidden"}
         "404": {$ref: "#/components/responses/NotFound"}
         "500": {$ref: "#/components/responses/Failed"}
+  /kernels/{id}/exec:
+    parameters: [{$ref: "#/components/parameters/id"}]
+    post:
+      operationId: exec
+      summary: Run a command in the kernel's VM, beside any cell
+      description: >
+        Also needs `execute` on `kernels`. It wakes the kernel. A caller that hangs up ends the
+        command. For a terminal, open a WebSocket at `space-kernels/terminals/{id}`, whose
+        messages are those of Jupyter's own terminals.
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/Command"}
+      responses:
+        "200":
+          description: It has ended, well or not.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Completed"}
+        "400": {$ref: "#/components/responses/BadInput"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "500": {$ref: "#/components/responses/Failed"}
   /secrets:
     get:
       operationId: listSecrets
@@ -718,6 +742,28 @@ components:
       required: [path]
       properties:
         path: {type: string, description: The folder's path in the kernel.}
+    Command:
+      type: object
+      additionalProperties: false
+      required: [command]
+      properties:
+        command:
+          description: A string runs in a shell, and a list does not.
+          oneOf: [{type: string}, {type: array, items: {type: string}}]
+        input: {type: string}
+        cwd: {type: [string, "null"]}
+        env: {type: object, additionalProperties: {type: string}}
+        user: {type: [string, "null"], description: A user of the image.}
+        timeout: {type: [number, "null"], minimum: 0, description: In seconds.}
+    Completed:
+      type: object
+      required: [exit_code, stdout, stderr, timed_out, truncated]
+      properties:
+        exit_code: {type: integer, description: Minus the signal's number if one ended it.}
+        stdout: {type: string}
+        stderr: {type: string}
+        timed_out: {type: boolean}
+        truncated: {type: boolean, description: "Past 10,000,000 characters, output is left out."}
     Port:
       type: object
       additionalProperties: false

@@ -10,6 +10,7 @@ import tempfile
 from space_kernels.base.revision import revision
 from space_kernels.vmm.host import cpu
 from tests.bench import (
+    commands,
     credentials,
     files,
     latency,
@@ -45,6 +46,7 @@ SUITES = {
     ("snapshots",): snapshots.rows,
     ("neighbours",): neighbours.rows,
     ("files", "read-first", "read-again", "small-files"): files.rows,
+    ("exec", "upload"): commands.rows,
     ("proxy",): proxy.rows,
     ("credentials",): credentials.rows,
     ("idle",): latency.idle_starts,  # last, since its large pool stays

@@ -40,6 +40,8 @@ TARGETS = {
     "undo": {"firecracker": 0.5},
     "undo-cells": {"firecracker": 1.1},
     "undo-run-all": {"firecracker": 1.1},
+    "exec": {"firecracker": 1.5, "qemu": 1.5},
+    "upload": {"firecracker": 1, "qemu": 1},
     "rollback": {"firecracker": 1.3, "qemu": 1.3},
 }
 WIDEST_SPREAD = 1.5

@@ -157,6 +157,20 @@ def test_the_example_keeps_the_fork_that_passes(host, tmp_path):
     assert ids(host) == before
 
 
+@pytest.mark.native
+def test_the_example_applies_the_draft_that_passes(host, tmp_path):
+    done = host.run(sys.executable, REPOSITORY / "examples/three_drafts.py", cwd=tmp_path)
+
+    assert done.returncode == 0, done.stderr
+    *verdicts, applied, _, line = done.stdout.splitlines()
+    assert sorted(verdicts) == [
+        "sort first: failed",
+        "take the mean: failed",
+        "use statistics: passed",
+    ]
+    assert (applied, "statistics" in line) == ("applied: ['stats.py']", True)
+
+
 @not_in_vms
 def test_closing_ends_only_a_kernel_that_the_handle_started(host, kernel):
     kernel.run("x = 41")

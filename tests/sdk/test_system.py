@@ -16,6 +16,11 @@ import space_kernels
 with space_kernels.start() as kernel:
     kernel.run("x = 41")
     print(space_kernels.attach(kernel.id).run("x + 1").text)
+    print(kernel.exec("echo a secret").stdout, end="")
+try:
+    space_kernels.start(space_kernels.Profile(allow=["*"]))
+except space_kernels.NotPermitted as error:
+    print(error.cause)
 """
 
 
@@ -28,7 +33,10 @@ def test_kernels_are_started_and_attached_to_through_a_system_daemon(tmp_path):
         }
         done = system.run(sys.executable, "-c", CODE, env=system.env | variables, cwd=tmp_path)
 
-        assert done.stdout == "42\n", done.stderr
+        refusal = "A system daemon takes no profile that is made in code."
+        assert done.stdout.splitlines() == ["42", "a secret", refusal], done.stderr
+        (command,) = [each for each in system.audit_log() if "work" in each.values()]
+        assert "secret" not in str(command)
         assert [each for each in system.audit_log() if "start" in each.values()]
 
 

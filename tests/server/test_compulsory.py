@@ -74,3 +74,18 @@ def test_the_server_does_not_start_if_the_sandbox_cannot_be_enforced(tmp_path, c
 
     with pytest.raises(DidNotStart, match=cause), server:
         pass
+
+
+def test_a_terminal_opens_inside_a_kernels_vm_all_the_same(serve, tmp_path):
+    server = serve(COMPULSORY)
+    terminal = server.websocket(
+        f"space-kernels/terminals/{server.open('a.ipynb', 'space-small').id}"
+    )
+    keys = "echo $MODE $(stty size); exit\n"
+    for message in ("[", [], ["stdin", 3], ["set_size", 33, 99, 0, 0], ["stdin", keys]):
+        terminal.send(json.dumps(message))
+
+    *printed, last = map(json.loads, terminal)
+
+    assert "dev 33 99" in "".join(text for _, text in printed) and last[0] == "disconnect"
+    assert "Traceback" not in server.log

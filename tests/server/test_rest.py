@@ -134,10 +134,38 @@ def test_sharing_needs_the_rights_to_files_and_starts_from_the_servers_root(api,
     ]
 
 
+def test_a_command_runs_in_the_kernels_folder(api, server, kernel):
+    command = {"command": "cat; pwd >&2; exit 3", "input": "é"}
+    api("POST", f"{kernel}/exec", command, 403, headers={"Refuse": "execute kernels"})
+
+    done = api("POST", f"{kernel}/exec", command)
+
+    assert (done["exit_code"], done["stdout"], done["stderr"]) == (3, "é", f"{server.root}/work\n")
+    for wrong in ({"command": []}, {"command": "true", "cwd": "missing"}, {}):
+        api("POST", f"{kernel}/exec", wrong, 400)
+
+
+def test_a_terminal_needs_a_login_the_right_to_run_code_and_a_kernel_of_this_server(server, page):
+    path = f"space-kernels/terminals/{page.id}"
+
+    assert server.request("GET", path, token=False).status_code == 403
+    assert server.request("GET", path, headers={"Refuse": "execute kernels"}).status_code == 403
+    assert server.request("GET", path[:-1]).status_code == 404
+
+
+def test_a_kernel_is_called_by_its_notebook(host, server, page):
+    poll_until(lambda: "work/a.ipynb" in host.cli("ps", cwd=server.root).stdout.split())
+
+    for folder, path in ((server.root / "work", "./a.ipynb"), (host.home, "work/a.ipynb")):
+        done = host.cli("exec", path, "pwd", cwd=folder, input="")
+        assert done.stdout == f"{server.root}/work\n", done.stderr
+
+
 def test_routes_reach_only_this_servers_microvm_kernels(api, server, page, start):
     local = server.open("local.ipynb", "python3")
     bodies = {"rollback": {"snapshot": "a"}, "egress": {"deny": "a.test"}}
     bodies |= {"folders": {"folder": "work"}, "ports": {"port": 80}}
+    bodies |= {"exec": {"command": "true"}}
 
     for other in (local.id, start("small").id, page.id[:8], "100%25"):
         for method, path in (each for each in OPERATIONS if "{id}" in each[1]):

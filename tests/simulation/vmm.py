@@ -133,6 +133,9 @@ class MemoryProcess:
     def console_tail(self):
         return ""
 
+    def resident_bytes(self):
+        return 0
+
     def cpu_seconds(self):
         now = asyncio.get_running_loop().time()
         return sum(max(0, min(now, end) - start) for start, end in self.machine.jobs)

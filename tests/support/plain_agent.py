@@ -24,14 +24,20 @@ class PlainMachine:
     def spawn(self, argv, env, output, keep, as_standby):
         return subprocess.Popen(
             argv,
-            env={"HOME": str(self.run_folder), **env},
+            env=self.environment(env),
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
             pass_fds=[keep],
             start_new_session=True,
-            preexec_fn=lambda: ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL),
+            preexec_fn=self.enter,
         )
+
+    def environment(self, env):
+        return {"HOME": str(self.run_folder), **env}
+
+    def enter(self):
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
     def _leave_the_host_alone(self, *arguments, **keywords):
         pass

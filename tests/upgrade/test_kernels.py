@@ -122,6 +122,15 @@ def test_a_kernel_that_the_release_suspended_is_resumed_forked_and_rolled_back(
         assert kernel.run(CURL).text == "ok"
         assert upgraded.world.allowed.requests[-1].headers["Authorization"] == "stored-token"
 
+        for name, call in {
+            "exec": lambda: kernel.exec("true"),
+            "files": lambda: kernel.files.list(),
+            "restart": kernel.restart,
+            "draft": lambda: kernel.fork(draft=True),
+        }.items():
+            with pytest.raises(space_kernels.NotPermitted, match=f"earlier release.*{name}"):
+                call()
+
         assert not kernel.run(WRITE.format(3)).error
         assert (tmp_path / "log").read_text() == "1\n2\n3\n"
         undo = kernel.rollback("baseline")

@@ -43,7 +43,9 @@ class Audit:
             logging.error("The audit log lacks %s: %s", line, error)
 
     def called(self, name: str, call: object, outcome: str, **who: Any) -> None:
-        if name not in _UNAUDITED or outcome == "refused":
+        # Of a command or a transfer, only that one began.
+        is_piece = name == "work" and not getattr(call, "step", "")
+        if not (name in _UNAUDITED or is_piece) or outcome == "refused":
             given = {key: getattr(call, key) for key in _AUDITED if hasattr(call, key)}
             given = {key: v[:300] if isinstance(v, str) else v for key, v in given.items()}
             self._write(**who, call=name, **given, outcome=outcome)

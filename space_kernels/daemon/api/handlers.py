@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import binascii
 import contextlib
 import dataclasses
 import json
@@ -19,9 +20,10 @@ from space_kernels.config import kernelspecs
 from space_kernels.config.settings import Config
 from space_kernels.daemon.api.history_handlers import HistoryHandlers, checked_name
 from space_kernels.daemon.api.transport import Api
+from space_kernels.daemon.kernel import work
 from space_kernels.daemon.kernel.kernel import Attachment, Kernel
 from space_kernels.daemon.kernel.lifecycle import Event, State
-from space_kernels.daemon.users import folders, permissions
+from space_kernels.daemon.users import folders, naming, permissions
 from space_kernels.daemon.users.kernels import UserKernels
 from space_kernels.daemon.vm.setting import remove_vm_folder
 from space_kernels.daemon.workspace.remote import RemoteWorkspaces
@@ -78,6 +80,8 @@ class Handlers(HistoryHandlers):
     async def _call_kernelspecs(self, call: calls.Kernelspecs) -> dict[str, dict[str, Any]]:
         config, library, specs = self._config(), Library(self._daemon.paths.images), {}
         for name, profile in permissions.offered_profiles(config, self._caller).items():
+            if name in config.made_in_code:
+                continue
             image, pool = library.find(profile.image), self._daemon.pools.by_profile.get(name)
             language = image.manifest.kernel.language if image else "python"
             emulated = (pool.template.vmm.name if pool else config.vmm) == "qemu"
@@ -115,6 +119,8 @@ class Handlers(HistoryHandlers):
             self._warnings += filter(None, (user.unread, *user.set_aside.values()))
             for kernel in user.by_id.values():
                 found.append(_described(kernel))
+                if sandbox := kernel.machine.sandbox:
+                    found[-1].memory = sandbox.vm.process.resident_bytes()
                 found[-1].user = user.user if self._daemon.paths.system else UNSET
         return found
 
@@ -126,8 +132,16 @@ class Handlers(HistoryHandlers):
         if call.kernel in kernels.by_id:
             return await self._attach(call.kernel, call.launch)
         attachment = Attachment(self._caller.pid, self._report)
-        config = self._config()
-        kernel = await kernels.start(self._caller, config, call, attachment, self._progress)
+        with contextlib.ExitStack() as stack:
+            if call.settings is not None:
+                if self._daemon.paths.system:
+                    raise NotPermitted(
+                        "A system daemon takes no profile that is made in code.",
+                        "Name one of its profiles, and narrow that with allow, deny and workspace.",
+                    )
+                call.profile = stack.enter_context(self._daemon.config.with_profile(call.settings))
+            config = self._config()
+            kernel = await kernels.start(self._caller, config, call, attachment, self._progress)
         return self._hold(kernel, attachment)
 
     async def _call_attach(self, call: calls.Attach) -> calls.Launched:
@@ -150,7 +164,7 @@ class Handlers(HistoryHandlers):
             with contextlib.suppress(SpaceKernelsError):
                 await kernel.update()
         if launch and kernel.state is State.EXITED:
-            await self._kernels.restart(kernel, launch)
+            await self._kernels.restart(kernel, calls.Restart(id, launch))
             return _launched(kernel)
         return launched
 
@@ -178,8 +192,19 @@ class Handlers(HistoryHandlers):
         await self._find(call).update(**{k: v for k, v in given.items() if v is not None})
 
     async def _call_restart(self, call: calls.Restart) -> calls.Launched:
-        await self._kernels.restart(kernel := self._find(call), call.launch)
+        await self._kernels.restart(kernel := self._find(call), call)
         return _launched(kernel)
+
+    async def _call_work(self, call: calls.Work) -> calls.Worked:
+        try:
+            kernel, data = self._find(call), binascii.a2b_base64(call.data)
+        except ValueError:
+            raise BadInput("The request's data is not base64.", "Correct it.") from None
+        if call.watching:
+            answer, data = await work.watch(kernel, call.request)
+        else:
+            answer, data = await work.work(kernel, call.request, data, call.step)
+        return calls.Worked(answer, base64.b64encode(data).decode())
 
     async def _call_signal(self, call: calls.Signal) -> None:
         if kernel := self._kernels.by_id.get(call.kernel):
@@ -378,6 +403,7 @@ def _described(kernel: Kernel) -> calls.Description:
         undo=record.spec.undo or UNSET,
         draft=record.spec.has_draft or UNSET,
         rewound_cell=bool(sandbox and sandbox.runs_rewound_cell) or UNSET,
+        notebook=naming.notebook_of(record.labels) or UNSET,
     )
 
 

@@ -9,6 +9,7 @@ from space_kernels.errors import NotPermitted
 PER_SECOND, AT_A_STRETCH, AT_ONCE = 500, 5000, 500
 # These have a ration of their own, so that a flood of others costs no interrupt and no kernel.
 _URGENT = {"signal", "release", "stop", "attach", "porter"}
+_COSTS = {"work": 0.05}  # a copy of a folder makes a call for each file, one after another
 
 
 class Rationed(NotPermitted):
@@ -36,7 +37,7 @@ class Rations:
                 f"You may make {PER_SECOND} calls a second of this daemon, and {AT_ONCE} at once.",
                 "Wait a moment, and look for a program of yours that calls it without end.",
             )
-        ration.left, ration.open = ration.left - 1, ration.open + 1
+        ration.left, ration.open = ration.left - _COSTS.get(name, 1), ration.open + 1
         try:
             yield
         finally:

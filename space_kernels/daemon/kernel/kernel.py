@@ -9,7 +9,7 @@ import contextlib
 import functools
 import logging
 import signal
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -38,7 +38,7 @@ from space_kernels.history.events import Cause
 from space_kernels.history.rewind import Report
 from space_kernels.link.jupyter import Message
 from space_kernels.link.streams import Stream
-from space_kernels.protocol.calls import ROLLBACK, Launch
+from space_kernels.protocol.calls import ROLLBACK, SERVER, Launch
 from space_kernels.relay.lost_requests import is_idle
 from space_kernels.snapshots.store import Summary
 from space_kernels.vmm.process import identity
@@ -98,6 +98,7 @@ class Kernel:
         self._attachment: Attachment | None = None
         self._lock = asyncio.Lock()
         self._admitted = False  # it has been promised memory, until the end of this turn
+        self._requests = 0  # of its worker, that are in flight
         self._signals: list[int] = []  # for when it has woken
         self._waking = Job(f"Waking kernel {self.id}", self._wake)
         self._timers = Timers(
@@ -122,7 +123,7 @@ class Kernel:
             record,
             services,
             self.machine.egress,
-            lambda: self.save_unasked(Event.POINT),
+            self._point_between_requests,
             functools.partial(self.clients.tell, notices.UNDO),
         )
         histories = services.storage.histories
@@ -147,6 +148,10 @@ class Kernel:
         return self.relay.has_work or bool(sandbox and sandbox.runs_rewound_cell)
 
     @property
+    def _is_at_work(self) -> bool:
+        return self.busy or self._requests > 0
+
+    @property
     def drained(self) -> bool:
         """Whether a daemon, and not its user, suspended it in the middle of a cell."""
         return self.state is State.SUSPENDED and self._cause in (None, Event.DRAIN) and self.busy
@@ -163,14 +168,16 @@ class Kernel:
 
     @property
     def idle_since(self) -> float | None:
-        is_settled = self.state in (State.RUNNING, State.PAUSED) and not self.busy
+        is_settled = self.state in (State.RUNNING, State.PAUSED) and not self._is_at_work
         is_idle = (is_settled or self.state is State.EXITED) and not self._admitted
         return self._timers.last_used if is_idle else None
 
     async def has_background_job(self) -> bool:
-        """Whether it uses the CPU with no cell running. This takes up to two seconds."""
-        is_quiet = self.state is State.RUNNING and not self.busy
-        return is_quiet and await activity.keeps_working(self.machine.cpu_reading)
+        """Whether it runs a command or uses the CPU, with no cell. This can take two seconds."""
+        if self.state is not State.RUNNING or self.busy:
+            return False
+        has_command = self._requests > 0 or await self.machine.runs_commands()
+        return has_command or await activity.keeps_working(self.machine.cpu_reading)
 
     # The state machine.
 
@@ -251,7 +258,7 @@ class Kernel:
         files = self.machine.sandbox.files if self.machine.sandbox else None
         waits = self.clients.awaits_input or bool(files and files.waiting)
         # Only a cell puts off a point, since only a cell's end asks for it again.
-        busy = self._has_cell() if event is Event.POINT else self.busy
+        busy = self._has_cell() if event is Event.POINT else self._is_at_work
         facts = Facts(self.machine.has_vm, busy, self.attached, waits)
         return lifecycle.plan(self.state, event, facts)
 
@@ -284,6 +291,8 @@ class Kernel:
                         if not taken:
                             await self.undo.snapshot_copied(summary.created)
                     case Step.DISCARD:
+                        if machine.sandbox:
+                            machine.sandbox.was_stored = True
                         await machine.discard()
                     case Step.RESTORE:
                         await self._restore_latest()
@@ -392,13 +401,18 @@ class Kernel:
 
     # Starting.
 
-    async def launch(self, launch: Launch, new_vm: NewVm, follow: Follow | None = None) -> None:
-        """Start the kernel, or restart it: a new process in the same VM, so the disk is kept."""
+    async def launch(
+        self, launch: Launch, new_vm: NewVm, follow: Follow | None = None, as_before: bool = False
+    ) -> None:
+        """Start the kernel, or restart it: a new process in the same VM, so the disk is kept.
+
+        `as_before` is for a caller other than its client, to which the new process is the old.
+        """
         async with self._turn(Need.RUN):
             self._require()
             is_first = self.state is State.STARTING
             try:
-                await self._new_process(launch, new_vm, follow)
+                await self._new_process(launch, new_vm, follow, as_before)
             except Exception:
                 self.record.lasting |= bool(self.record.snapshot)  # its client will give up
                 if self.state is State.STARTING and not is_first:
@@ -407,9 +421,13 @@ class Kernel:
                     await asyncio.to_thread(self.machine.put_on_record)
                 raise
 
-    async def _new_process(self, launch: Launch, new_vm: NewVm, follow: Follow | None) -> None:
+    async def _new_process(
+        self, launch: Launch, new_vm: NewVm, follow: Follow | None, as_before: bool
+    ) -> None:
         machine, record, is_first = self.machine, self.record, self.state is State.STARTING
         kept_disk = machine.has_vm or record.exact
+        if as_before:
+            self.relay.fail_sent("KernelDied", notices.RESTARTED)
         await self._apply(Event.RESTART)
         spec, news = await follow(record.spec) if follow else (record.spec, None)
         if spec != record.spec:
@@ -422,18 +440,22 @@ class Kernel:
                 await machine.use_clone(*await new_vm())
         if replaced:
             await machine.egress.follow_profile()
-        await machine.claim(launch, first=not replaced)
+        await machine.claim(launch, first=not replaced, as_before=as_before)
         self._require(process=True)
         if news and replaced:
             self.clients.tell_next_cell(notices.PROFILE, news)
         if not (kept_disk or is_first):
             text = notices.older_disk(record.saved if replaced else None, has_draft=spec.has_draft)
             self.clients.tell_next_cell(notices.REWOUND, text)
-        self.run += 1
-        self.undo.process_began()
+        elif as_before and SERVER in record.labels:
+            self.clients.tell_next_cell(notices.REWOUND, notices.RESTARTED)
+        self.run += not as_before
+        self.undo.moved_on()
         self.relay.sockets.advertise()
         self.relay.forget_shutdown_requests()
         self._advance(Event.START)
+        if as_before:
+            self._report()
 
     async def start_as_fork(self, source: Restorable, saved: float, *, interrupt: bool) -> None:
         async with self._turn(Need.RUN):
@@ -636,6 +658,21 @@ class Kernel:
                 raise SpaceKernelsError("The kernel's VM is gone.", "Restart the kernel.")
             yield sandbox
 
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """For the length of a request to its worker."""
+        self._requests += 1
+        self._timers.worked()
+        try:
+            yield
+        finally:
+            self._requests -= 1
+            self.worked()
+
+    async def _point_between_requests(self) -> None:
+        if not self._requests:  # the end of the last one asks again
+            await self.save_unasked(Event.POINT)
+
     async def set_aside(self, name: str) -> Summary | None:
         """For a kernel that is about to be stopped. After a failure it carries on."""
         async with self._turn(Need.RECORD):
@@ -786,7 +823,7 @@ class Kernel:
         return self.machine.egress.signs_for(key_id)
 
     def _runs_a_cell(self) -> bool:
-        return self.state is State.RUNNING and self.busy
+        return self.state is State.RUNNING and self._is_at_work
 
     def _cpu_at_work(self) -> activity.Reading:
         """`input()` polls, which on a slow host takes as much of a CPU as a job does."""
@@ -795,6 +832,10 @@ class Kernel:
 
     async def save_unasked(self, event: Event) -> bool:
         try:
+            if event in (Event.IDLE, Event.LEFT) and await self.machine.runs_commands():
+                if event is Event.IDLE:
+                    self._timers.worked()
+                return True
             await self.apply(event)
         except Exception as error:
             if self.exit_code is None:

@@ -28,6 +28,7 @@ from space_kernels.daemon.vm.kernel_setup import (
     guest_key,
     in_zone,
     passed_environment,
+    place_in,
     showing,
 )
 from space_kernels.daemon.vm.memory_cache import MemoryCache
@@ -80,6 +81,7 @@ class Machine:
         self._captured: Capture | None = None
         self._vmm: Vmm | None = None
         self._template: Path | None = None  # unless the VM came from a snapshot
+        self.variables: dict[str, str] = {}  # its starter's. They are kept out of its record.
         self._note = adoption.NoteFile(self._storage.paths, record)
 
     @property
@@ -116,6 +118,13 @@ class Machine:
         if not self.sandbox or self.sandbox.failure:
             return Reading(now, 0, 0.0)
         return Reading(now, self.sandbox.vm.process.pid, self.sandbox.vm.process.cpu_seconds())
+
+    async def runs_commands(self) -> bool:
+        if self.sandbox and not self.is_frozen and self._record.spec.agent >= 2:
+            with contextlib.suppress(SpaceKernelsError):
+                answer, _ = await self.sandbox.work({"op": "count"}, seconds=_BRIEF_SECONDS)
+                return bool(answer.get("running"))
+        return False
 
     def _setup(self, sandbox: Sandbox) -> KernelSetup:
         return KernelSetup(sandbox, self._record.spec.kernel, self._record.spec.profile)
@@ -218,14 +227,21 @@ class Machine:
         await self._setup(sandbox).restart()
         return True
 
-    async def claim(self, launch: Launch, *, first: bool) -> None:
+    async def claim(self, launch: Launch, *, first: bool, as_before: bool) -> None:
+        """`as_before` keeps the folder and the variables of the last claim, if the VM had one."""
         spec, sandbox = self._record.spec, self._live
-        cwd = await self._services.workspaces.cwd(spec.share, launch.cwd) if spec.share else HOME
         provided = await self.egress.variables()
         env = {name: value for name, value in provided.items() if name not in spec.profile.env}
-        variables, zone = guest_zone(spec, launch.env.get("TZ"), launch.zone)
-        env |= {**passed_environment(spec.profile, launch.env), **variables}
-        riders = in_zone(zone) | (showing(spec.shares) if spec.agent >= 2 else {})
+        if as_before and (place := await place_in(sandbox)):
+            wanted, zone, env = place.cwd, None, place.env | env | self.variables
+        else:
+            variables, zone = guest_zone(spec, launch.env.get("TZ"), launch.zone)
+            env |= {**passed_environment(spec.profile, launch.env), **variables, **self.variables}
+            wanted = launch.cwd
+        cwd = await self._services.workspaces.cwd(spec.share, wanted) if spec.share else HOME
+        riders = in_zone(zone)
+        if spec.agent >= 2:
+            riders |= {"place": {"cwd": cwd, "env": env}, **showing(spec.shares)}
         # Only a folder further down can turn out to be hidden, which should fail the start itself.
         setup, is_sure = (
             self._setup(sandbox),

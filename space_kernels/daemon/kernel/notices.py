@@ -22,6 +22,7 @@ MEMORY, UNDO, OUTPUT = "memory", "undo", "output"
 _WHERE_IT_IS = (REWOUND, ROLLBACK)
 FILES_STAYED, FILES_WENT_BACK = "Workspace files were not rewound.", "Files were rewound too."
 DRAFT_WENT_BACK = "Its draft was rewound too."
+RESTARTED = "The kernel was restarted from outside this notebook, so its variables are gone."
 _MOST_NAMED = 20
 _SEARCHED = 4096  # an error ends a cell's output, so only the end of a message is read
 _NO_RESOLVER = b"Temporary failure in name resolution"

@@ -101,7 +101,12 @@ class Undo:
             self._begun.remove(request_id)
             self._note_traffic()
 
-    def process_began(self) -> None:
+    def step_began(self, line: str) -> None:
+        """A command or a change to files, which goes back as a cell does."""
+        self._has_moved_on = self._has_had_cell = True
+        self._note(Ran("", first_line(line), time.time(), None))
+
+    def moved_on(self) -> None:
         self._has_moved_on = True
 
     def _note(self, event: AnyEvent) -> None:

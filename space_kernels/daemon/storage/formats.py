@@ -56,6 +56,7 @@ class VmSpec(msgspec.Struct, frozen=True):
     limits: Limits | None = None
     image: str = ""  # its id
     undo: bool = False
+    settings: str = ""  # as JSON, if its profile was made in code
 
     @property
     def shares(self) -> tuple[Share, ...]:

@@ -44,6 +44,14 @@ def with_share(spec: VmSpec, new: Share) -> VmSpec:
     return replace(spec, mounts=(*others, new))
 
 
+def as_first_launched(spec: VmSpec, launch: Launch) -> Launch | None:
+    """Whoever restarts another client's kernel must not bring their own folder into its view."""
+    if not (share := spec.share):
+        return None
+    private = [*launch.private, *(path for each in spec.shares for path in each.conceal)]
+    return replace(launch, cwd=share.on_host, private=private, porter=share.porter)
+
+
 class FolderPlanner:
     def __init__(self, workspaces: Workspaces, private: Sequence[str], *, shared: bool) -> None:
         self._workspaces, self._private, self._shared = workspaces, private, shared

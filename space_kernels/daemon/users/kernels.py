@@ -24,13 +24,14 @@ from space_kernels.daemon.kernel.kernel import Attachment, Kernel
 from space_kernels.daemon.kernel.lifecycle import Event, State
 from space_kernels.daemon.kernel.ownership import Ownership
 from space_kernels.daemon.kernel.services import Services
+from space_kernels.daemon.kernel.work import require_worker
 from space_kernels.daemon.network import Networks
 from space_kernels.daemon.storage.cleanup import Cleanup
 from space_kernels.daemon.storage.formats import AGENT, Record, RunningVm, VmSpec
 from space_kernels.daemon.storage.user_storage import DRAFT, UserStorage, resolve_snapshot
 from space_kernels.daemon.templates.pool import Pools
 from space_kernels.daemon.templates.templates import Template
-from space_kernels.daemon.users import folders, permissions, profile_change
+from space_kernels.daemon.users import folders, naming, permissions, profile_change
 from space_kernels.daemon.users.drafts import Drafts, Work
 from space_kernels.daemon.users.memory_budget import MemoryBudget
 from space_kernels.daemon.users.permissions import Caller
@@ -49,7 +50,7 @@ from space_kernels.snapshots.store import Summary
 from space_kernels.vmm.process import identity
 from space_kernels.workspace.host import off_limits
 
-_OUTLAST_THE_VM = ("share", "mounts", "ceiling", "configured", "limits", "undo")
+_OUTLAST_THE_VM = ("share", "mounts", "ceiling", "configured", "limits", "undo", "settings")
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
@@ -75,7 +76,9 @@ def resolve_id(prefix: str, ids: Iterable[str]) -> str:
         raise BadInput(
             f"{prefix!r} matches {len(matches)} kernels.", f"Give more of the id: {matches}."
         )
-    raise NotFound(f"No kernel's id starts with {prefix!r}.", "See: space-kernels ps")
+    raise NotFound(
+        f"No kernel's id starts with {prefix!r}, and none is called so.", "See: space-kernels ps"
+    )
 
 
 def _spec(template: Template, profile: Profile, **rest: Any) -> VmSpec:
@@ -117,9 +120,13 @@ class UserKernels:
             raise self.set_aside[id]
         return self.by_id[id]
 
+    def _called(self, wanted: str) -> str:
+        labels = {id: kernel.record.labels for id, kernel in self.by_id.items()}
+        return wanted if wanted in labels else naming.called(wanted, labels) or wanted
+
     def _resolve(self, prefix: str) -> str:
         try:
-            return resolve_id(prefix, (*self.by_id, *self.set_aside))
+            return resolve_id(self._called(prefix), (*self.by_id, *self.set_aside))
         except NotFound as error:
             raise self.unread or error from None
 
@@ -128,6 +135,9 @@ class UserKernels:
     ) -> Kernel:
         self.by_id[record.id] = kernel = Kernel(record, self._services, self, running, on_record)
         self.set_aside.pop(record.id, None)
+        if record.spec.settings and not self._shared.paths.system:
+            with contextlib.suppress(SpaceKernelsError):  # it then does without its secrets
+                self._shared.config.hold(record.spec.profile.name, record.spec.settings)
         return kernel
 
     # What a kernel calls.
@@ -189,6 +199,7 @@ class UserKernels:
         await kernel.stop()
         if self.by_id.get(kernel.id) is kernel:
             del self.by_id[kernel.id]
+            self._shared.config.release(kernel.record.spec.profile.name)
             self.announce(kernel, "stopped")
             self._ended.append(kernel)
             self.cluster.ending(kernel)
@@ -240,13 +251,18 @@ class UserKernels:
         template, ceiling = pool.template, None if limits.allow is None else profile.allow
         spec = _spec(template, profile, share=share, mounts=mounts, ceiling=ceiling)
         undo = profile_change.wants_undo(profile, call.undo, call.launch.env)
-        spec = replace(spec, configured=profile, limits=call.limits, undo=undo)
+        settings, labels = config.made_in_code.get(profile.name, ""), dict(call.labels or {})
+        spec = replace(spec, configured=profile, limits=call.limits, undo=undo, settings=settings)
+        if call.name is not None:
+            taken = (each.record.labels for each in self.by_id.values())
+            labels[calls.NAME] = naming.checked_name(call.name, taken)
         kernel = self._new(call.kernel, call.key, spec, caller.uid if self.user else None)
 
         async def from_pool() -> tuple[Sandbox, Template, VmSpec]:
             return await pool.take(), template, kernel.record.spec
 
-        kernel.record.labels, kernel.record.lasting = call.labels or {}, call.lasting
+        kernel.record.labels, kernel.record.lasting = labels, call.lasting
+        kernel.machine.variables = call.variables
         kernel.record.may_have_comms = False
         kernel.attach(attachment)
         try:
@@ -278,7 +294,7 @@ class UserKernels:
             behind.append("its image was built again")
         return spec, profile_change.needs_new_kernel(now.name, behind) if behind else None
 
-    async def restart(self, kernel: Kernel, launch: calls.Launch) -> None:
+    async def restart(self, kernel: Kernel, call: calls.Restart) -> None:
         async def new_vm() -> tuple[Sandbox, Template, VmSpec]:
             config, old = self._shared.config.current(), kernel.record.spec
             offered = self.quotas.profile(config, old.profile.name)
@@ -287,7 +303,13 @@ class UserKernels:
             kept = {name: getattr(old, name) for name in _OUTLAST_THE_VM}
             return await pool.take(), pool.template, _spec(pool.template, profile, **kept)
 
-        await kernel.launch(launch, new_vm, functools.partial(self._follow, launch))
+        launch: calls.Launch | None = call.launch
+        if call.as_before:
+            require_worker(kernel, "restart but that of its own client")
+            launch = folders.as_first_launched(kernel.record.spec, call.launch)
+        kernel.machine.variables |= call.variables
+        follow = functools.partial(self._follow, launch) if launch else None
+        await kernel.launch(call.launch, new_vm, follow, call.as_before)
 
     async def share(self, kernel: Kernel, call: calls.Share) -> str:
         config, spec = self._shared.config.current(), kernel.record.spec
@@ -308,7 +330,9 @@ class UserKernels:
         found = await asyncio.to_thread(self.storage.snapshots)
         if kernel is None:
             return found
-        kernel_id = resolve_id(kernel, [*self.by_id, *(each.kernel for each in found)])
+        kernel_id = resolve_id(
+            self._called(kernel), [*self.by_id, *(each.kernel for each in found)]
+        )
         return [each for each in found if each.kernel == kernel_id]
 
     @contextlib.contextmanager
@@ -349,6 +373,7 @@ class UserKernels:
                 spec = self.cluster.host.localised(source.meta.spec)
                 if parent and parent.record.spec.template == spec.template:
                     spec = parent.record.spec  # with the rules that hold now
+                spec = permissions.as_draft(spec) if call.draft else spec
                 return await self._start_forks(source, spec, origin, call, owner)
 
     async def _start_forks(

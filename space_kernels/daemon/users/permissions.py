@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
+from msgspec.structs import replace
+
 from space_kernels.base import values
 from space_kernels.config.mounts import Mount, covers
 from space_kernels.config.settings import Config, Profile
@@ -114,6 +116,29 @@ def narrowed(profile: Profile, limits: Limits, site: Site) -> Profile:
 def _narrowed_mounts(mounts: tuple[Mount, ...], most: str | None) -> tuple[Mount, ...]:
     kept = () if most == "none" else mounts
     return tuple(Mount(each.path, each.write and most in (None, "rw")) for each in kept)
+
+
+def as_draft(spec: VmSpec) -> VmSpec:
+    """For a fork that must write to none of the host's folders."""
+    if spec.agent < 2:
+        raise NotPermitted(
+            "An earlier release started this kernel, so a fork of it cannot have a draft.",
+            "Start a new kernel.",
+        )
+    workspace: Any = min(spec.profile.workspace, "draft", key=_WORKSPACES.index)
+
+    def narrow(profile: Profile) -> Profile:
+        mounts = _narrowed_mounts(profile.mounts, "draft")
+        return dataclasses.replace(profile, workspace=workspace, mounts=mounts)
+
+    spec = spec.with_shares(lambda share: replace(share, writable=False))
+    return replace(
+        spec,
+        share=spec.share and replace(spec.share, is_draft=workspace == "draft"),
+        profile=narrow(spec.profile),
+        configured=spec.configured and narrow(spec.configured),
+        limits=replace(spec.limits or Limits(), workspace=workspace),
+    )
 
 
 def fitted(limits: Limits, profile: Profile, site: Site) -> Limits:

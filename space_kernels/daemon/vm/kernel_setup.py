@@ -7,6 +7,8 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
+
 from space_kernels.base.time_zone import Zone, local_zone
 from space_kernels.config.settings import DEFAULT_PRELOAD, Profile
 from space_kernels.daemon.vm import languages, voila
@@ -61,6 +63,20 @@ def showing(shares: Sequence[Share]) -> dict[str, Any]:
 
 def in_zone(zone: Zone | None) -> dict[str, Any]:
     return {"zone": [zone.name, zone.data]} if zone else {}
+
+
+class Place(msgspec.Struct):
+    cwd: str
+    env: dict[str, str]
+
+
+async def place_in(sandbox: Sandbox) -> Place | None:
+    """Where the guest says that its last kernel was put."""
+    try:
+        place = msgspec.convert(await sandbox.order("place"), Place)
+    except (msgspec.ValidationError, UnicodeError):
+        return None
+    return None if "\0" in place.cwd else place
 
 
 def standby_modules(profile: Profile) -> list[str] | None:

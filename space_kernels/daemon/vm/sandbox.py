@@ -62,6 +62,8 @@ class Sandbox:
         self.failure: SpaceKernelsError | None = None
         self._numbers = itertools.count(time.time_ns())  # above any that the guest may still answer
         self._answers: dict[int, dict[str, Any] | None] = {}
+        self._data: dict[int, bytes] = {}  # that came with an answer
+        self.was_stored = False  # and carries on from there, though this VM has ended
         self._replies: dict[str, Message | None] = {}
         self._idle: set[str] = set()
         self._changed = asyncio.Event()
@@ -188,11 +190,11 @@ class Sandbox:
             ) from None
         return value
 
-    def post(self, op: str, **arguments: Any) -> int:
+    def post(self, op: str, *data: bytes, **arguments: Any) -> int:
         """Give the agent an order, without waiting for its answer."""
         number = next(self._numbers)
         order = {"id": number, "op": op, **arguments}
-        self.connection.send(Stream.AGENT, [json.dumps(order).encode()])
+        self.connection.send(Stream.AGENT, [json.dumps(order).encode(), *data])
         return number
 
     async def order(
@@ -216,6 +218,19 @@ class Sandbox:
             self._require_kernel()
             raise GuestError(str(answer["error"]))
         return answer
+
+    async def work(
+        self, request: dict[str, Any], data: bytes = b"", seconds: float = PATIENCE_SECONDS
+    ) -> tuple[dict[str, Any], bytes]:
+        """A request for the guest's worker. Its answer is not checked here."""
+        number = self.post("work", data, request=request)
+        self._answers[number] = None
+        try:
+            answer = await self.until(lambda: self._answers[number], seconds)
+            return answer, self._data.get(number, b"")
+        finally:
+            del self._answers[number]
+            self._data.pop(number, None)
 
     def order_ahead(self, op: str, **arguments: Any) -> None:
         """Clients' messages wait for its answer, so the caller need not. A failure ends the VM."""
@@ -323,14 +338,16 @@ class Sandbox:
                     pass
         for parts in self._arrivals(Stream.AGENT):
             try:
-                self._agent_said(json_object(b"".join(parts)))
+                self._agent_said(json_object(b"".join(parts[:1])), b"".join(parts[1:]))
             except (ValueError, TypeError, KeyError, OverflowError):
                 self._broke_protocol(ValueError("the agent's answer is malformed"))
         self._changed.set()
 
-    def _agent_said(self, words: dict[str, Any]) -> None:
+    def _agent_said(self, words: dict[str, Any], data: bytes) -> None:
         if words.get("id") in self._answers:
             self._answers[words["id"]] = words
+            if data:
+                self._data[words["id"]] = data
         elif self._ahead and words.get("id") == self._ahead:
             if "error" in words:
                 error = GuestError(str(words["error"]))

@@ -191,3 +191,16 @@ def test_a_drafts_changes_are_read_and_applied_in_the_panel(lab):
     assert file.read_text() == MARKUP
     expect(changes).to_have_text(["otheraddedApply"])
     expect(lab.page.locator("img[src=x]")).to_have_count(0)
+
+
+def test_a_terminal_opens_in_the_notebooks_vm(lab):
+    lab.open("shell.ipynb", "space-undoing")
+    with lab.page.expect_websocket(lambda it: "terminals" in it.url) as opened:
+        lab.menu("Kernel", "Open Terminal in Kernel").click()
+    opened.value.wait_for_event("framereceived")
+
+    lab.page.keyboard.type("hostname > a; mv a typed; exit\n")
+
+    poll_until((lab.server.root / "typed").exists)
+    assert (lab.server.root / "typed").read_text() == "space\n"
+    expect(lab.page.locator(".jp-Terminal")).to_have_count(0)

@@ -1,0 +1,1 @@
+"""A process beside the kernel that runs commands and reads and writes files, for the host."""

@@ -1,0 +1,78 @@
+"""Requests to the worker in a kernel's VM. Its answers are the guest's, and are checked here."""
+
+import asyncio
+import base64
+import os
+import time
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from space_kernels.base.text import printable
+from space_kernels.errors import BadInput, SpaceKernelsError, Unreachable
+from space_kernels.protocol import calls
+from space_kernels.sdk.remote import Remote
+
+T = TypeVar("T")
+PIECE = 2**19
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+_OUTAGE_SECONDS, _PAUSE_SECONDS = 120, 0.5
+
+
+class Nothing(msgspec.Struct):
+    pass
+
+
+class _Failure(msgspec.Struct):
+    errno: Annotated[int, msgspec.Meta(ge=0, le=255)] = 0
+    path: Any = None
+    lost: bool = False
+    error: str = ""
+
+
+def malformed() -> SpaceKernelsError:
+    return SpaceKernelsError("The guest's answer is malformed.", "Restart the kernel.")
+
+
+def checked(answer: dict[str, Any], kind: type[T], path: str | None) -> T:
+    try:
+        failure = msgspec.convert(answer, _Failure)
+        if failure.errno:
+            name = path or (failure.path if isinstance(failure.path, str) else None)
+            raise OSError(failure.errno, os.strerror(failure.errno), name)
+        if failure.error:
+            reason = printable(failure.error[:500]).removeprefix("LookupError: ")
+            raise BadInput(f"The guest refused that: {reason}.", "Check the arguments.")
+        if failure.lost:
+            raise SpaceKernelsError(
+                "The kernel has exited, or was restarted or rewound, and the request went with it.",
+                "Check what it had done, and make it again.",
+            )
+        return msgspec.convert(answer, kind)
+    except (msgspec.ValidationError, UnicodeError):
+        raise malformed() from None
+
+
+async def ask(
+    remote: Remote,
+    kind: type[T],
+    op: str,
+    data: bytes = b"",
+    *,
+    step: str = "",
+    watching: bool = False,
+    **request: Any,
+) -> tuple[T, bytes]:
+    """`step` is the line under which the request shows in the timeline, if it changes anything."""
+    sent = base64.b64encode(data).decode()
+    call = calls.Work(remote.id, {"op": op, **request}, sent, step[:1000], watching)
+    deadline = time.monotonic() + _OUTAGE_SECONDS
+    while True:
+        try:
+            while not (done := await remote.ask(call)).answer and watching:
+                pass  # the daemon takes its time over saying that the kernel sleeps
+            return checked(done.answer, kind, request.get("path")), base64.b64decode(done.data)
+        except Unreachable:  # the next daemon has the kernel, and a request can be repeated
+            if time.monotonic() > deadline:
+                raise
+        await asyncio.sleep(_PAUSE_SECONDS)
