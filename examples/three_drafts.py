@@ -1,4 +1,4 @@
-"""Three forks each edit a draft of one project and run its tests. The edit that passes is applied."""
+"""Three forks each edit a draft of a project and run its tests. The one that passes is applied."""
 
 import asyncio
 import tempfile

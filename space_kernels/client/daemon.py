@@ -25,7 +25,7 @@ from space_kernels.base.paths import Paths, private_folder
 from space_kernels.base.text import file_tail
 from space_kernels.client.fileserver import Holder, peer_uid
 from space_kernels.errors import BadInput, NotFound, NotPermitted, SpaceKernelsError, Unreachable
-from space_kernels.protocol.calls import Call, Shutdown, name_of, result_of
+from space_kernels.protocol.calls import Call, Shutdown, Work, name_of, result_of
 
 R = TypeVar("R")
 T = TypeVar("T")
@@ -122,6 +122,21 @@ class Response(Generic[R]):
     def arrived(self, kind: type[T]) -> Iterator[T]:
         """The lines after the result that have come so far."""
         return (_decode(line, kind) for line in iter(self.poll, None))
+
+    async def read(self, size: int) -> bytes:
+        """The plain bytes that follow the result."""
+        data = bytearray(self._buffer)
+        while len(data) < size:
+            try:
+                data += (more := self._connection.recv(size - len(data), socket.MSG_DONTWAIT))
+            except BlockingIOError:
+                await self.readable()
+                continue
+            except ConnectionError:
+                more = b""
+            if not more:
+                raise Unreachable("The daemon stopped before it answered.", self._advice)
+        return bytes(data)
 
     def line(self) -> dict[str, Any] | None:
         """Waits for the next line. None once the response has ended."""
@@ -253,14 +268,15 @@ class Client:
         )
 
     def _send(
-        self, connection: socket.socket, call: Call[R] | str, name: str, body: str
+        self, connection: socket.socket, call: Call[R] | str, name: str, text: str, *data: bytes
     ) -> Response[R]:
+        body = b"\n".join((text.encode(), *data))
         # HTTP/1.0, so that the response is neither chunked nor kept alive.
         head = f"POST /v1/{name} HTTP/1.0\r\nContent-Length: {len(body)}\r\n"
         if self._token.isascii() and self._token.isprintable() and self._token:
             head += f"Authorization: token {self._token}\r\n"
         with contextlib.suppress(ConnectionError):  # reading the response reports it
-            connection.sendall(f"{head}\r\n{body}".encode())
+            connection.sendall(f"{head}\r\n".encode() + body)
         where = "" if self.shared or self.paths.system else f" Its log is {self.paths.log}."
         kind: Any = Any if isinstance(call, str) else result_of(type(call))
         return Response(connection, kind, f"Try again.{where}")
@@ -280,12 +296,14 @@ class Client:
             holder.hold()
         return self._send(self._connect() or self._start_daemon(), call, name, body)
 
-    async def async_open(self, call: Call[R] | str, /, **arguments: Any) -> Response[R]:
+    async def async_open(
+        self, call: Call[R] | str, /, *data: bytes, **arguments: Any
+    ) -> Response[R]:
         name, body = _encode(call, arguments)
         if name in _WAKING:
             await self.hold_file_server()
         connection = self._connect() or await asyncio.to_thread(self._start_daemon)
-        return self._send(connection, call, name, body)
+        return self._send(connection, call, name, body, *data)
 
     def ask(self, call: Call[R] | str, /, progress: OnProgress = None, **arguments: Any) -> R:
         with contextlib.closing(self.open(call, **arguments)) as response:
@@ -294,6 +312,11 @@ class Client:
     async def async_ask(self, call: Call[R] | str, /, **arguments: Any) -> R:
         with contextlib.closing(await self.async_open(call, **arguments)) as response:
             return await response.async_result()
+
+    async def work(self, call: Work, data: bytes) -> tuple[dict[str, Any], bytes]:
+        with contextlib.closing(await self.async_open(call, data)) as response:
+            done = await response.async_result()
+            return done.answer, await response.read(done.size)
 
     call, async_call = ask, async_ask  # as they read with a name
 

@@ -213,7 +213,7 @@ class OutputPage(Struct):
 
 class Worked(Struct):
     answer: dict[str, Any]  # the guest's, unchecked
-    data: str  # base64
+    size: int  # of the plain bytes that follow this line
 
 
 class Exit(Struct):
@@ -315,10 +315,9 @@ class Restart(KernelCall[Launched]):
 
 
 class Work(KernelCall[Worked]):
-    """A request for the guest's worker."""
+    """A request for the guest's worker. Its data follows it in the body, after a newline."""
 
     request: dict[str, Any]
-    data: Annotated[str, Meta(max_length=2**20)] = ""  # base64
     step: str = ""  # its line in the timeline, if it can be undone
     watching: bool = False  # it wakes nothing, and is no work
 

@@ -51,9 +51,10 @@ class _Progress(msgspec.Struct):
 def _plain(command: Command | None) -> list[str] | str | None:
     if command is None or isinstance(command, str):
         return command
-    if isinstance(command, bytes) or not command:
+    words = command if isinstance(command, Sequence) else ()
+    if not (words and all(isinstance(each, str | os.PathLike) for each in words)):
         raise BadInput("That is no command.", "Give a str for a shell, or a list of arguments.")
-    return [os.fspath(each) for each in command]
+    return [os.fspath(each) for each in words]
 
 
 class Process:
@@ -76,7 +77,8 @@ class Process:
         where = {"cwd": os.fspath(cwd or "."), "env": dict(env or {}), "user": user}
         self._start: dict[str, Any] = {"command": plain, **where, "size": size}
         self._start |= {"timeout": timeout, "detached": detached}
-        words = [*([plain or ""] if not isinstance(plain, list) else plain), *(env or {}).values()]
+        words = [*(plain if isinstance(plain, list) else [plain or ""]), *(env or {})]
+        words += (env or {}).values()
         if not all(isinstance(each, str) and "\0" not in each for each in words):
             raise BadInput("A command and its variables must be text with no NUL.", "Correct them.")
         if sum(len(ascii(each)) for each in words) > _LONGEST_COMMAND // 2:

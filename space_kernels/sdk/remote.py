@@ -48,6 +48,10 @@ class Remote:
         await self._reattach()
         return await self.client.async_ask(call)
 
+    async def work(self, call: calls.Work, data: bytes) -> tuple[dict[str, Any], bytes]:
+        await self._reattach()
+        return await self.client.work(call, data)
+
     async def interrupt(self) -> None:
         await self.ask(calls.Signal(self.id, signal.SIGINT, leaving=False))
 

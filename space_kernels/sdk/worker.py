@@ -1,7 +1,6 @@
 """Requests to the worker in a kernel's VM. Its answers are the guest's, and are checked here."""
 
 import asyncio
-import base64
 import os
 import time
 from typing import Annotated, Any, TypeVar
@@ -64,14 +63,14 @@ async def ask(
     **request: Any,
 ) -> tuple[T, bytes]:
     """`step` is the line under which the request shows in the timeline, if it changes anything."""
-    sent = base64.b64encode(data).decode()
-    call = calls.Work(remote.id, {"op": op, **request}, sent, step[:1000], watching)
+    call = calls.Work(remote.id, {"op": op, **request}, step[:1000], watching)
     deadline = time.monotonic() + _OUTAGE_SECONDS
     while True:
         try:
-            while not (done := await remote.ask(call)).answer and watching:
-                pass  # the daemon takes its time over saying that the kernel sleeps
-            return checked(done.answer, kind, request.get("path")), base64.b64decode(done.data)
+            answer, given = await remote.work(call, data)
+            if answer or not watching:
+                return checked(answer, kind, request.get("path")), given
+            deadline = time.monotonic() + _OUTAGE_SECONDS  # the kernel sleeps
         except Unreachable:  # the next daemon has the kernel, and a request can be repeated
             if time.monotonic() > deadline:
                 raise

@@ -1,7 +1,6 @@
 """Whatever a guest answers about commands and files, the caller gets a result or a known error."""
 
 import asyncio
-import base64
 import contextlib
 import os
 import tempfile
@@ -10,7 +9,6 @@ from pathlib import Path
 from hypothesis import strategies as st
 
 from space_kernels import SpaceKernelsError
-from space_kernels.protocol import calls
 from space_kernels.sdk import commands
 from space_kernels.sdk.files import AsyncFiles
 from tests.fuzz.inputs import altered, fuzzed
@@ -36,10 +34,10 @@ class Guest:
     def __init__(self, answers):
         self._answers = iter(answers)
 
-    async def ask(self, call):
+    async def work(self, call, data):
         answer = next(self._answers, None)
         answer = answer if isinstance(answer, dict) else {"lost": True}
-        return calls.Worked(answer, base64.b64encode(b"a\xffc").decode())
+        return answer, b"a\xffc"
 
 
 @fuzzed(altered([ENDED], JSON))

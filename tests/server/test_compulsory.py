@@ -1,5 +1,6 @@
 """With `compulsory`, nothing that a client asks for runs on the host."""
 
+import json
 import sys
 
 import pytest

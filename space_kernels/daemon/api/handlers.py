@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import binascii
 import contextlib
 import dataclasses
 import json
@@ -196,15 +195,16 @@ class Handlers(HistoryHandlers):
         return _launched(kernel)
 
     async def _call_work(self, call: calls.Work) -> calls.Worked:
-        try:
-            kernel, data = self._find(call), binascii.a2b_base64(call.data)
-        except ValueError:
-            raise BadInput("The request's data is not base64.", "Correct it.") from None
         if call.watching:
-            answer, data = await work.watch(kernel, call.request)
+            answer, data = await work.watch(self._find(call), call.request)
         else:
-            answer, data = await work.work(kernel, call.request, data, call.step)
-        return calls.Worked(answer, base64.b64encode(data).decode())
+            answer, data = await work.work(self._find(call), call.request, self._data, call.step)
+
+        async def send_data() -> None:
+            self.write(data)
+
+        self._afterwards = send_data
+        return calls.Worked(answer, len(data))
 
     async def _call_signal(self, call: calls.Signal) -> None:
         if kernel := self._kernels.by_id.get(call.kernel):

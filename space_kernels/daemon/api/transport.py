@@ -25,7 +25,7 @@ from space_kernels.daemon.daemon import Daemon
 from space_kernels.daemon.kernel.kernel import Kernel
 from space_kernels.daemon.users.kernels import UserKernels
 from space_kernels.errors import BadInput, NotPermitted, SpaceKernelsError
-from space_kernels.protocol.calls import KernelCall
+from space_kernels.protocol.calls import KernelCall, Work
 
 _MOST_UNREAD = 2**20
 _ADMIN = {"admin": True}
@@ -64,7 +64,7 @@ class Transport(web.RequestHandler):
         self._hung_up = asyncio.Event()
         self._afterwards: Callable[[], Awaitable[None]] | None = None
         self._warnings: list[SpaceKernelsError] = []
-        self._unread, self._answered = 0, False
+        self._unread, self._answered, self._data = 0, False, b""
 
     def on_connection_close(self) -> None:
         self._hung_up.set()
@@ -165,7 +165,10 @@ class Transport(web.RequestHandler):
     def _read(self, kind: type[Any]) -> Any:
         try:
             # Python's reader, because paths and variables can hold bytes that are not UTF-8.
-            return msgspec.convert(json.loads(self.request.body), kind)
+            body = self.request.body
+            if kind is Work:
+                body, _, self._data = body.partition(b"\n")
+            return msgspec.convert(json.loads(body), kind)
         except (ValueError, RecursionError, msgspec.ValidationError) as error:
             raise BadInput(
                 f"The daemon cannot use the call's arguments: {error}.",

@@ -1,7 +1,5 @@
 """Passes a client's request to the worker in a kernel's VM: a command, or a call on files."""
 
-import asyncio
-import contextlib
 from typing import Any
 
 from space_kernels.daemon.kernel.kernel import Kernel
@@ -13,7 +11,6 @@ from space_kernels.link.streams import MessageTooLargeError
 Answer = tuple[dict[str, Any], bytes]
 _LOST: Answer = {"lost": True}, b""
 _ONLY_READ = ("read", "stat", "list", "usage")
-_ASLEEP_SECONDS = 0.5
 
 
 def require_worker(kernel: Kernel, feature: str) -> None:
@@ -65,13 +62,11 @@ async def work(kernel: Kernel, request: dict[str, Any], data: bytes, step: str) 
 
 
 async def watch(kernel: Kernel, request: dict[str, Any]) -> Answer:
-    """For an open terminal, which lets its kernel sleep. An empty answer means to ask again."""
+    """For an open terminal, which lets its kernel sleep. An empty answer means that it does."""
     if kernel.exit_code is not None and not kernel.machine.sandbox:
         return _LOST
     sandbox = None if kernel.machine.is_frozen else kernel.machine.sandbox
     if not sandbox or sandbox.failure or kernel.state is State.ADOPTING:
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(kernel.stopped.wait(), _ASLEEP_SECONDS)
         return {}, b""
     try:
         answer = await _ask(sandbox, request, b"") or ({}, b"")
