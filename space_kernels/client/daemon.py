@@ -25,7 +25,7 @@ from space_kernels.base.paths import Paths, private_folder
 from space_kernels.base.text import file_tail
 from space_kernels.client.fileserver import Holder, peer_uid
 from space_kernels.errors import BadInput, NotFound, NotPermitted, SpaceKernelsError, Unreachable
-from space_kernels.protocol.calls import Call, Shutdown, Work, name_of, result_of
+from space_kernels.protocol.calls import Call, Shutdown, Work, Worked, name_of, result_of
 
 R = TypeVar("R")
 T = TypeVar("T")
@@ -313,10 +313,10 @@ class Client:
         with contextlib.closing(await self.async_open(call, **arguments)) as response:
             return await response.async_result()
 
-    async def work(self, call: Work, data: bytes) -> tuple[dict[str, Any], bytes]:
+    async def work(self, call: Work, data: bytes) -> tuple[Worked, bytes]:
         with contextlib.closing(await self.async_open(call, data)) as response:
             done = await response.async_result()
-            return done.answer, await response.read(done.size)
+            return done, await response.read(done.size)
 
     call, async_call = ask, async_ask  # as they read with a name
 

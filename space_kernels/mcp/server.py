@@ -106,7 +106,7 @@ class Tools:
             done = await sandbox.exec(
                 command, on_output=lambda _, text: running.text.add(text), max_output=0
             )
-            return f"Exit code {done.exit_code}.", bool(done.exit_code)
+            return "\n".join((*done.notices, f"Exit code {done.exit_code}.")), bool(done.exit_code)
 
         self._sandboxes.running[kernel] = Running(work, is_cell=False)
         return await self.wait(ctx, kernel, wait)

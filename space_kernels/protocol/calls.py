@@ -214,6 +214,7 @@ class OutputPage(Struct):
 class Worked(Struct):
     answer: dict[str, Any]  # the guest's, unchecked
     size: int  # of the plain bytes that follow this line
+    notices: list[str]
 
 
 class Exit(Struct):

@@ -9,7 +9,7 @@ import secrets
 import shlex
 import signal
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -24,18 +24,23 @@ Stream = Literal["stdout", "stderr"]
 OnText = Callable[[Stream, str], object]
 OnBytes = Callable[[Stream, bytes], object]
 _STREAMS: dict[int, Stream] = {1: "stdout", 2: "stderr"}
+_MOST_NOTICES = 100
 _LONGEST_COMMAND = 2**18  # of its JSON, which shares a message with a piece of input
 
 
 @dataclass(frozen=True)
 class Completed:
-    """`exit_code` is minus the signal's number if one ended the command, as after a timeout."""
+    """`exit_code` is minus the signal's number if one ended the command, as after a timeout.
+
+    `notices` are what a cell would be told, such as of a blocked request. They are logged too.
+    """
 
     exit_code: int
     stdout: str
     stderr: str
     timed_out: bool
     truncated: bool
+    notices: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -88,6 +93,12 @@ class Process:
         self._offset = self._input_offset = 0
         self.exit_code: int | None = None
         self.timed_out = self.has_gap = False
+        self.notices: list[str] = []
+
+    def _tell(self, notice: str) -> None:
+        if notice not in self.notices and len(self.notices) < _MOST_NOTICES:
+            self.notices.append(notice)
+            worker.warn(notice)
 
     async def begin(self, data: bytes, *, ends: bool, wait: bool) -> list[tuple[Stream, bytes]]:
         """`data` is the first of its input, and at most a PIECE."""
@@ -100,9 +111,8 @@ class Process:
         return await self._poll(b"", wait=True, watching=bool(self._start["size"]))
 
     async def _poll(self, data: bytes, **options: Any) -> list[tuple[Stream, bytes]]:
-        found, data = await worker.ask(
-            self._remote, _Progress, "poll", data, job=self._id, offset=self._offset, **options
-        )
+        options |= {"job": self._id, "offset": self._offset, "tell": self._tell}
+        found, data = await worker.ask(self._remote, _Progress, "poll", data, **options)
         if found.offset < self._offset or sum(size for _, size in found.pieces) != len(data):
             raise worker.malformed()
         self.has_gap |= found.offset > self._offset
@@ -169,7 +179,9 @@ class _Text:
         await self.add([(stream, b"") for stream in self._kept], final=True)
         stdout, stderr = map("".join, self._kept.values())
         is_cut = self.is_cut or process.has_gap
-        return Completed(process.exit_code, stdout, stderr, process.timed_out, is_cut)
+        return Completed(
+            process.exit_code, stdout, stderr, process.timed_out, is_cut, process.notices
+        )
 
 
 def as_bytes(data: object, name: str) -> bytes:

@@ -48,7 +48,7 @@ class Remote:
         await self._reattach()
         return await self.client.async_ask(call)
 
-    async def work(self, call: calls.Work, data: bytes) -> tuple[dict[str, Any], bytes]:
+    async def work(self, call: calls.Work, data: bytes) -> tuple[calls.Worked, bytes]:
         await self._reattach()
         return await self.client.work(call, data)
 

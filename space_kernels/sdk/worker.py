@@ -3,11 +3,13 @@
 import asyncio
 import os
 import time
+from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from space_kernels.base.text import printable
+from space_kernels.client.daemon import log
 from space_kernels.errors import BadInput, SpaceKernelsError, Unreachable
 from space_kernels.protocol import calls
 from space_kernels.sdk.remote import Remote
@@ -52,6 +54,10 @@ def checked(answer: dict[str, Any], kind: type[T], path: str | None) -> T:
         raise malformed() from None
 
 
+def warn(notice: str) -> None:
+    log.warning("%s", notice)
+
+
 async def ask(
     remote: Remote,
     kind: type[T],
@@ -60,6 +66,7 @@ async def ask(
     *,
     step: str = "",
     watching: bool = False,
+    tell: Callable[[str], None] = warn,
     **request: Any,
 ) -> tuple[T, bytes]:
     """`step` is the line under which the request shows in the timeline, if it changes anything."""
@@ -67,9 +74,11 @@ async def ask(
     deadline = time.monotonic() + _OUTAGE_SECONDS
     while True:
         try:
-            answer, given = await remote.work(call, data)
-            if answer or not watching:
-                return checked(answer, kind, request.get("path")), given
+            done, given = await remote.work(call, data)
+            for notice in done.notices:
+                tell(notice)
+            if done.answer or not watching:
+                return checked(done.answer, kind, request.get("path")), given
             deadline = time.monotonic() + _OUTAGE_SECONDS  # the kernel sleeps
         except Unreachable:  # the next daemon has the kernel, and a request can be repeated
             if time.monotonic() > deadline:

@@ -757,13 +757,17 @@ components:
         timeout: {type: [number, "null"], minimum: 0, description: In seconds.}
     Completed:
       type: object
-      required: [exit_code, stdout, stderr, timed_out, truncated]
+      required: [exit_code, stdout, stderr, timed_out, truncated, notices]
       properties:
         exit_code: {type: integer, description: Minus the signal's number if one ended it.}
         stdout: {type: string}
         stderr: {type: string}
         timed_out: {type: boolean}
         truncated: {type: boolean, description: "Past 10,000,000 characters, output is left out."}
+        notices:
+          description: What a cell would be told, such as of a blocked request.
+          type: array
+          items: {type: string}
     Port:
       type: object
       additionalProperties: false

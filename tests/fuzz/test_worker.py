@@ -9,6 +9,7 @@ from pathlib import Path
 from hypothesis import strategies as st
 
 from space_kernels import SpaceKernelsError
+from space_kernels.protocol.calls import Worked
 from space_kernels.sdk import commands
 from space_kernels.sdk.files import AsyncFiles
 from tests.fuzz.inputs import altered, fuzzed
@@ -37,7 +38,7 @@ class Guest:
     async def work(self, call, data):
         answer = next(self._answers, None)
         answer = answer if isinstance(answer, dict) else {"lost": True}
-        return answer, b"a\xffc"
+        return Worked(answer, 3, []), b"a\xffc"
 
 
 @fuzzed(altered([ENDED], JSON))

@@ -189,7 +189,7 @@ def test_a_command_and_a_write_are_each_undone_like_a_cell(begin, tmp_path):
     with pytest.raises(FileNotFoundError):
         kernel.files.stat("/var/b")
     assert kernel.undo().cells == ["write a"]
-    assert ([*tmp_path.iterdir()], kernel.run("x").text) == ([], "1")
+    assert ([*tmp_path.iterdir()], kernel.run("print(x)").stdout) == ([], "1\n")
 
 
 @pytest.mark.native

@@ -8,6 +8,7 @@ import pytest
 
 import space_kernels
 from space_kernels import BadInput, NotFound, NotPermitted, Profile, SpaceKernelsError
+from tests.support.events import poll_until
 
 not_on_firecracker = pytest.mark.slow("firecracker")
 not_in_vms = pytest.mark.slow("qemu", "firecracker")
@@ -94,7 +95,7 @@ def test_a_profile_made_in_code_has_its_rules_and_secrets_also_under_the_next_da
 
     assert reaches("s://allowed")
     assert host.world.allowed.requests[-1].headers["Authorization"] == "the-real-value"
-    assert not reaches("://twin")
+    assert "twin.test" in kernel.exec("curl http://twin.test/").notices[0]
     assert [(each.rule, each.allowable) for each in kernel.blocked()][-1:] == [("twin.test", True)]
     kernel.allow("twin.test")
     assert reaches("://twin") and not kernel.blocked()
@@ -102,8 +103,11 @@ def test_a_profile_made_in_code_has_its_rules_and_secrets_also_under_the_next_da
     assert not reaches("://twin")
     with pytest.raises(NotPermitted):
         kernel.allow("other.test")
-    kernel.spawn("busybox httpd -f -p 8050 || python -m http.server 8050")
-    assert 0 < kernel.forward(8050) < 2**16
+    kernel.spawn("python -m http.server 8050")
+    url = f"http://127.0.0.1:{kernel.forward(8050)}/"
+    poll_until(
+        lambda: not host.world.host.call(host.run, "curl", "-f", "--noproxy", "*", url).returncode
+    )
     host.client.call("secret_remove", name="IN_CODE")
 
 

@@ -136,6 +136,9 @@ def test_the_limits_of_the_start_bind_commands_and_files(begin, tmp_path):
         kernel.files.write("data", "changed")
     assert refusal.value.errno == errno.EROFS
     assert kernel.exec("rm data").exit_code == 1
+    hidden = kernel.exec("cat .env")
+    assert hidden.stderr == "cat: .env: No such file or directory\n"
+    assert "workspace_show" in hidden.notices[0]
     (tmp_path / "large").write_bytes(b"1" * 2**27)
     with pytest.raises(OSError, match="No space"):
         kernel.files.upload(tmp_path / "large", "/var/large")

@@ -195,16 +195,19 @@ class Handlers(HistoryHandlers):
         return _launched(kernel)
 
     async def _call_work(self, call: calls.Work) -> calls.Worked:
+        kernel = self._find(call)
         if call.watching:
-            answer, data = await work.watch(self._find(call), call.request)
+            answer, data = await work.watch(kernel, call.request)
         else:
-            answer, data = await work.work(self._find(call), call.request, self._data, call.step)
+            answer, data = await work.work(kernel, call.request, self._data, call.step)
 
         async def send_data() -> None:
             self.write(data)
 
         self._afterwards = send_data
-        return calls.Worked(answer, len(data))
+        return calls.Worked(
+            answer, len(data), [] if call.watching else work.notices(kernel, answer)
+        )
 
     async def _call_signal(self, call: calls.Signal) -> None:
         if kernel := self._kernels.by_id.get(call.kernel):

@@ -46,6 +46,8 @@ class Clients:
         self._last_notice: tuple[str, str] | None = None
         self.asleep = asleep  # the guest hears nothing until a request has woken it
         self.awaits_input = False
+        self.requests = 0  # of the guest's worker, that are in flight
+        self._for_requests: list[str] = []
         self.file_notices = file_notices.FileNotices()
         self._cell: dict[str, Any] | None = None  # the header of the one that is running
         self._file_timer: asyncio.TimerHandle | None = None
@@ -79,12 +81,24 @@ class Clients:
         else:
             self.tell_next_cell(kind, text)
 
+    def tell_now(self, text: str) -> None:
+        """Of something that a cell or a command has just met."""
+        self.relay.notify(text)
+        if self.requests and text not in self._for_requests:
+            self._for_requests = [*self._for_requests, text][: file_notices.MOST_LINES]
+
+    def take_for_request(self, *, has_ended: bool, has_failed: bool) -> list[str]:
+        texts, self._for_requests = self._for_requests, []
+        if self.file_notices and not self.relay.runs_cell:
+            texts += self._take_about_files(has_ended=has_ended, has_failed=has_failed)
+        return texts
+
     def tell_next_cell(self, kind: str, text: str) -> None:
         """It is kept in the record, for whichever daemon sees that cell."""
         self._record.notices = notices.with_another(self._record.notices, kind, text)
 
     def file_differs(self, notice: Notice) -> None:
-        self.file_notices.add(notice, in_cell=self.relay.runs_cell)
+        self.file_notices.add(notice, in_cell=self.relay.runs_cell or self.requests > 0)
         self._tell_files_soon()
 
     def _tell_files_soon(self) -> None:
@@ -99,13 +113,15 @@ class Clients:
         self._file_timer = None
         if not (self._cell and self.relay.owes(self._cell.get("msg_id", ""))):
             return
-        record, wanted = self._record, self.file_notices.wanted.copy()
-        for notice in self.file_notices.take(has_ended=has_ended, has_failed=has_failed):
-            obstacle = self._listener.obstacle_to_sharing
-            text = file_notices.text_of(notice, record.id, record.spec.profile.name, obstacle)
+        for text in self._take_about_files(has_ended=has_ended, has_failed=has_failed):
             self.relay.notify(text, self._cell, **{NOTICE: notices.FILES})
+
+    def _take_about_files(self, **outcome: bool) -> list[str]:
+        record, wanted = self._record, self.file_notices.wanted.copy()
+        due, obstacle = self.file_notices.take(**outcome), self._listener.obstacle_to_sharing
         if self.file_notices.wanted != wanted:
             self._listener.folder_wanted()
+        return [file_notices.text_of(n, record.id, record.spec.profile.name, obstacle) for n in due]
 
     def _follow_cell(self, message: Message) -> None:
         if message.type == "execute_input" and self.relay.owes(message.parent_id):

@@ -98,7 +98,6 @@ class Kernel:
         self._attachment: Attachment | None = None
         self._lock = asyncio.Lock()
         self._admitted = False  # it has been promised memory, until the end of this turn
-        self._requests = 0  # of its worker, that are in flight
         self._signals: list[int] = []  # for when it has woken
         self._waking = Job(f"Waking kernel {self.id}", self._wake)
         self._timers = Timers(
@@ -149,7 +148,7 @@ class Kernel:
 
     @property
     def _is_at_work(self) -> bool:
-        return self.busy or self._requests > 0
+        return self.busy or self.clients.requests > 0
 
     @property
     def drained(self) -> bool:
@@ -176,7 +175,7 @@ class Kernel:
         """Whether it runs a command or uses the CPU, with no cell. This can take two seconds."""
         if self.state is not State.RUNNING or self.busy:
             return False
-        has_command = self._requests > 0 or await self.machine.runs_commands()
+        has_command = self.clients.requests > 0 or await self.machine.runs_commands()
         return has_command or await activity.keeps_working(self.machine.cpu_reading)
 
     # The state machine.
@@ -661,16 +660,16 @@ class Kernel:
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
         """For the length of a request to its worker."""
-        self._requests += 1
+        self.clients.requests += 1
         self._timers.worked()
         try:
             yield
         finally:
-            self._requests -= 1
+            self.clients.requests -= 1
             self.worked()
 
     async def _point_between_requests(self) -> None:
-        if not self._requests:  # the end of the last one asks again
+        if not self.clients.requests:  # the end of the last one asks again
             await self.save_unasked(Event.POINT)
 
     async def set_aside(self, name: str) -> Summary | None:
@@ -862,7 +861,7 @@ class Kernel:
         self.relay.pump_soon()
 
     def out_of_memory(self) -> None:
-        self.relay.notify(notices.out_of_memory(self.record.spec.profile))
+        self.clients.tell_now(notices.out_of_memory(self.record.spec.profile))
 
     def kernel_exited(self, code: int) -> None:
         self._exit(code, f"The kernel exited with status {code}.")
@@ -879,13 +878,13 @@ class Kernel:
 
     def _blocked(self, decision: Decision) -> None:
         if decision.outcome == WARNED:
-            self.relay.notify(f"{decision.what} {decision.reason}")
+            self.clients.tell_now(f"{decision.what} {decision.reason}")
             return
         what, reason = decision.what, decision.reason
         remedy = self._owner.remedy(self, decision.remedy)
         if decision.outcome == FAILED:
-            self.relay.notify(notices.failed(what, reason, remedy, self.id))
+            self.clients.tell_now(notices.failed(what, reason, remedy, self.id))
         else:
-            self.relay.notify(notices.blocked(f"{what} ({reason})", remedy, self.id))
+            self.clients.tell_now(notices.blocked(f"{what} ({reason})", remedy, self.id))
         if decision.outcome != FAILED or remedy.rule:
             self._owner.announce(self, "blocked")

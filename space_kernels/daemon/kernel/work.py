@@ -78,3 +78,10 @@ async def watch(kernel: Kernel, request: dict[str, Any]) -> Answer:
         kernel.undo.moved_on()
         kernel.worked()
     return answer
+
+
+def notices(kernel: Kernel, answer: dict[str, Any]) -> list[str]:
+    """What a cell would be told, had it done the same."""
+    has_ended = "pieces" not in answer or "exit_code" in answer
+    has_failed = bool(answer.get("exit_code") or answer.get("errno"))
+    return kernel.clients.take_for_request(has_ended=has_ended, has_failed=has_failed)
