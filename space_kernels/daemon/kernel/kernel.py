@@ -461,6 +461,7 @@ class Kernel:
             self._require()
             await self._admit()
             await self._restore(source, saved, exact=False, fork=True, interrupt=interrupt)
+            self.undo.moved_on()  # that snapshot is its parent's, so it needs a point of its own
             self._advance(Event.START)
 
     async def adopt(self) -> None:
