@@ -127,6 +127,9 @@ class SpaceBackend:
         async with self._kernel() as kernel:
             await kernel.files.remove(path, user=self._user)
 
+    async def realpath(self, path: str) -> str:
+        return (await self.run(["realpath", "-m", "--", path])).stdout.removesuffix("\n")
+
     async def exists(self, path: str) -> bool:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             return bool(await self.stat(path))

@@ -8,13 +8,13 @@ import space_kernels
 from space_kernels.integrations.pydantic_ai import SpaceBackend
 
 pytestmark = pytest.mark.native
-USER = "agent"  # the suite's test of permissions needs one
+USER = "nobody"  # the suite's test of permissions needs one
 
 
 @pytest.fixture(scope="module")
 def ref(host):
     with space_kernels.start("small", workspace="none") as kernel:
-        kernel.exec(f"useradd {USER}; chown {USER} /root")
+        kernel.exec(f"chown {USER} /root")
         yield WorkspaceRef(provider="space-kernels", id=kernel.id)
 
 
