@@ -4,11 +4,12 @@ PACKAGES := debian-archive-keyring e2fsprogs curl git iproute2 mmdebstrap nftabl
 	skopeo squashfs-tools uidmap umoci
 export PATH := $(PATH):$(CURDIR)/$(BIN)
 # The tests make namespaces of their own, and act as several users.
-AS_ROOT := $(if $(filter 0,$(shell id -u)),,unshare --user --map-root-user --map-auto)
+UNSHARE := $(or $(shell command -v /usr/local/libexec/space-kernels/unshare),unshare)
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,$(UNSHARE) --user --map-root-user --map-auto)
 WITH_KVM := $(AS_ROOT) $(BIN)/python -m tests.kvm_host.run
 PYTEST = $(AS_ROOT) $(BIN)/pytest -q --durations 10 --slow $(SLOW)
 ON_FIRECRACKER = $(WITH_KVM) -m pytest -q --durations 10 --slow $(SLOW) --lane firecracker
-TOOLS := $(addprefix $(BIN)/,vault weed helm kube-apiserver etcd configurable-http-proxy micromamba)
+TOOLS := $(addprefix $(BIN)/,actionlint vault weed helm kube-apiserver etcd configurable-http-proxy micromamba)
 SLOW := skip
 ROWS :=
 # `make quick` runs in two halves, side by side.
@@ -23,7 +24,7 @@ run: .venv/product
 
 lab: .venv/lab
 	$(BIN)/space-kernels setup
-	$(BIN)/jupyter lab examples/tour.ipynb
+	$(BIN)/jupyter lab $(if $(AS_ROOT),,--allow-root) examples/tour.ipynb
 
 quick: lint bytecode $(TOOLS)
 	scripts/in-parallel '$(PYTEST) $(ONE_HALF) $(NOT_QUICK:%=--ignore %)' \
@@ -69,7 +70,7 @@ test-packages: | packages
 	@scripts/install-packages chromium libpam-modules openssl systemd $(if $(shell command -v npm),,npm)
 
 .venv/product: pyproject.toml | packages
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "This needs Python 3.11 or later, on Debian 12 or 13, or Ubuntu 24.04 or later.")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet 'pip>=25.1'
 	$(BIN)/pip install --quiet --editable .

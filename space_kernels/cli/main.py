@@ -8,6 +8,7 @@ import click
 
 from space_kernels.base.paths import SYSTEM_VARIABLE
 from space_kernels.cli import (
+    admin,
     commands,
     daemon,
     doctor,
@@ -47,6 +48,7 @@ class _Commands(click.Group):
     cls=_Commands,
     commands=[
         setup.setup,
+        admin.admin,
         doctor.doctor,
         run.run,
         daemon.daemon,

@@ -17,6 +17,7 @@ RECIPES = shipped("images")
 # lz4 costs a guest the least time to read, which matters most under emulation.
 _SQUASH_OPTIONS = ("-comp", "lz4", "-no-xattrs", "-quiet", "-no-progress", "-root-mode", "755")
 _KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
+_SIGNERS = (b"(12/bookworm)", b"(13/trixie)")  # in the names of the keys that sign the suite
 AS_TAR = (f"--mode={'root' if os.getuid() == 0 else 'unshare'}", "--format=tar")
 # Unpacks packages into a folder. It needs no privilege, and runs none of their scripts.
 AS_FILES = ("--mode=chrootless", "--variant=extract", "--format=directory")
@@ -35,6 +36,11 @@ def check_host() -> None:
         raise SpaceKernelsError(
             "Debian's signing keys are not installed.",
             "Install them with: sudo apt-get install debian-archive-keyring",
+        )
+    if not any(name in _KEYRING.read_bytes() for name in _SIGNERS):
+        raise SpaceKernelsError(
+            f"This host's copy of Debian's signing keys is too old for {host_settings.SUITE}.",
+            "Use Debian 12 or 13, or Ubuntu 24.04 or later.",
         )
 
 

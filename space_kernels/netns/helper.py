@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from space_kernels.base import libc
-from space_kernels.netns import layout, tap
+from space_kernels.netns import apparmor, layout, tap
 
 CAPABILITY_VERSION, CAP_NET_ADMIN, PR_CAP_AMBIENT, PR_CAP_AMBIENT_RAISE = 0x20080522, 12, 47, 2
 
@@ -57,17 +57,21 @@ def step(name: str) -> Iterator[None]:
         raise Failure(name, error.strerror) from error
 
 
+def enter_user_namespace() -> None:
+    user, group = os.geteuid(), os.getegid()
+    libc.call("unshare", libc.CLONE_NEWUSER)
+    Path("/proc/self/setgroups").write_text("deny")
+    Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
+    Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
+
+
 def enter_new_namespace() -> bool:
     """Returns whether that took a user namespace as well."""
     with contextlib.suppress(OSError):
         libc.call("unshare", libc.CLONE_NEWNET)
         return False
-    user, group = os.geteuid(), os.getegid()
-    libc.call("unshare", libc.CLONE_NEWUSER)
     # The user is not mapped to root, so a VMM that enters here has no capabilities.
-    Path("/proc/self/setgroups").write_text("deny")
-    Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
-    Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
+    apparmor.enter_user_namespace() if apparmor.has_helper() else enter_user_namespace()
     # That goes for nft too, unless the one that it needs is made ambient.
     header, sets = (ctypes.c_uint32 * 2)(CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)()
     libc.call("capget", header, sets)

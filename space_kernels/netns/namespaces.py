@@ -12,6 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from space_kernels.base import programs
 from space_kernels.errors import SpaceKernelsError
+from space_kernels.netns import apparmor
 
 _HELPER_SECONDS = 120
 _PACKAGES = {"nft": "nftables", "nsenter": "util-linux"}
@@ -20,9 +21,12 @@ _OFFLINE = "Profiles without network access still run."
 _FAILURES = {
     "namespace": (
         "This user cannot make a network namespace",
-        "Allow user namespaces: set the sysctl user.max_user_namespaces above 0 and, where they "
-        "exist, kernel.unprivileged_userns_clone to 1 and "
-        "kernel.apparmor_restrict_unprivileged_userns to 0. A container must permit unshare.",
+        "Allow user namespaces: the sysctl user.max_user_namespaces must be above 0, and a "
+        "container must permit unshare.",
+    ),
+    "apparmor": (
+        "AppArmor keeps this user from making a network namespace",
+        "Run `space-kernels admin`, and log in again.",
     ),
     "tap": (
         "This user cannot make a tap device with /dev/net/tun",
@@ -39,6 +43,8 @@ _FAILURES = {
 
 
 def _failure(step: str, why: str) -> SpaceKernelsError:
+    if step == "namespace" and apparmor.restricts_namespaces():
+        step = "apparmor"
     cause, fix = _FAILURES[step]
     first, _, rest = why.strip().partition("\n")
     return SpaceKernelsError(f"{cause}: {first}.", f"{fix} {_OFFLINE}", rest)

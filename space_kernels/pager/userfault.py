@@ -30,7 +30,7 @@ def obstacle() -> SpaceKernelsError | None:
         return SpaceKernelsError(f"There is no {_DEVICE}, {cost}", "Use Linux 6.1 or later.")
     return SpaceKernelsError(
         f"You may not open {_DEVICE}, {cost}",
-        f"An admin can allow it until the next boot: setfacl -m u:{os.getuid()}:rw {_DEVICE}",
+        "Run `space-kernels admin`, and log in again.",
     )
 
 

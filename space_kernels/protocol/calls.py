@@ -53,6 +53,7 @@ class Limits(Struct, frozen=True, forbid_unknown_fields=True):
 class Pool(Struct):
     size: int
     pids: list[int]
+    vmm: str = ""  # its name and release
 
 
 class DaemonStatus(Struct):
@@ -60,6 +61,7 @@ class DaemonStatus(Struct):
     revision: str
     kernels: int
     pools: dict[str, Pool]
+    groups: list[int] | None = None  # those of the login that it was started from
 
 
 class Launched(Struct):

@@ -14,7 +14,7 @@ from space_kernels.vmm import base, cgroups, firecracker, host, release
 from space_kernels.vmm import firecracker_versions as versions
 from space_kernels.vmm.jail import Jails
 from space_kernels.vmm.qemu import Qemu
-from space_kernels.vmm.trial import trial_boot
+from space_kernels.vmm.trial import trial_boot, trial_restore
 
 EMULATED = "Kernels run under QEMU emulation, which is slower and is not a security boundary."
 
@@ -92,7 +92,12 @@ def open_firecracker(program: Path) -> tuple[firecracker.Firecracker, str | None
         raise SpaceKernelsError(
             f"{program} is not Firecracker.", "Correct its path in config.toml."
         )
-    return firecracker.Firecracker(program, version), versions.check_version(version)
+    warning = versions.check_version(version, with_cet=host.gives_guests_cet())
+    return firecracker.Firecracker(program, version), warning
+
+
+def is_pinned(program: Path) -> bool:
+    return _version_of(program) == versions.parse_number(release.VERSION)
 
 
 def open_qemu() -> Qemu:
@@ -114,7 +119,8 @@ def _boot_obstacle(
     except (OSError, ValueError):
         known = {}
     if known.get("host") != vmm.fingerprint or (retry and known["failure"]):
-        known = {"host": vmm.fingerprint, "failure": trial_boot(vmm.program, image)}
+        failure = trial_boot(vmm.program, image) or trial_restore(vmm, image)
+        known = {"host": vmm.fingerprint, "failure": failure}
         files.write_atomically(memo, json.dumps(known).encode())
     return _failed_trial(known["failure"]) if known["failure"] else None
 

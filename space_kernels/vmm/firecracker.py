@@ -3,7 +3,7 @@
 import asyncio
 import json
 import socket
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,15 @@ from space_kernels.vmm.process import Process
 BOOT_ARGUMENTS = f"{base.BOOT_ARGUMENTS} reboot=k SPACE_LINK=vsock"
 _LONGEST_ANSWER = 4096
 _TEMPLATE_FILES = (base.DISK, base.MEMORY, base.STATE)
+
+
+def boot_arguments(vcpus: int, flags: Collection[str]) -> str:
+    words = [BOOT_ARGUMENTS]
+    if vcpus > 1:  # a restore leaves their TSCs apart, so that time could go back
+        words.append("clocksource=kvm-clock")
+    if "amx_tile" in flags:  # a snapshot lacks IA32_XFD, so the tiles would be lost
+        words.append("clearcpuid=amx_tile")
+    return " ".join(words)
 
 
 def boot_requests(shape: Shape, *, balloon: bool) -> dict[str, dict[str, Any]]:
@@ -44,7 +53,7 @@ def boot_requests(shape: Shape, *, balloon: bool) -> dict[str, dict[str, Any]]:
         "/boot-source": {
             "kernel_image_path": base.LINUX,
             "initrd_path": base.INITRAMFS,
-            "boot_args": BOOT_ARGUMENTS,
+            "boot_args": boot_arguments(shape.vcpus, host.flags()),
         },
         **drives,
         **({"/network-interfaces/eth0": interface} if shape.network else {}),
@@ -54,7 +63,7 @@ def boot_requests(shape: Shape, *, balloon: bool) -> dict[str, dict[str, Any]]:
     }
 
 
-async def _call(process: Process, method: str, path: str, body: object = None) -> bytes:
+async def call(process: Process, method: str, path: str, body: object = None) -> bytes:
     data = b"" if body is None else json.dumps(body).encode()
     client, loop = h11.Connection(h11.CLIENT), asyncio.get_running_loop()
     headers = [("Host", "localhost"), ("Content-Length", str(len(data)))]
@@ -84,7 +93,7 @@ async def _call(process: Process, method: str, path: str, body: object = None) -
 async def _describe(process: Process) -> tuple[str, str]:
     """The VM's state, and Firecracker's version."""
     try:
-        about = json.loads(await _call(process, "GET", "/"))
+        about = json.loads(await call(process, "GET", "/"))
         return str(about["state"]), str(about["vmm_version"])
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise OSError(f"GET / gave no description of the VM ({error!r})") from error
@@ -118,13 +127,13 @@ class FirecrackerVm:
         return (await _describe(self.process))[0] == "Paused"
 
     async def pause(self) -> None:
-        await _call(self.process, "PATCH", "/vm", {"state": "Paused"})
+        await call(self.process, "PATCH", "/vm", {"state": "Paused"})
 
     async def resume(self) -> None:
-        await _call(self.process, "PATCH", "/vm", {"state": "Resumed"})
+        await call(self.process, "PATCH", "/vm", {"state": "Resumed"})
 
     async def set_balloon(self, size: int) -> None:
-        await _call(self.process, "PATCH", "/balloon", {"amount_mib": size // MIB})
+        await call(self.process, "PATCH", "/balloon", {"amount_mib": size // MIB})
 
     async def capture(self) -> None:
         # A diff merges into a capture that the store did not take, so the chain has no gap.
@@ -132,7 +141,7 @@ class FirecrackerVm:
         self._holds_diff &= diff
         state, memory = self.captured.state_name, self.captured.memory_name
         request = versions.create_request(self._version, state, memory, diff=diff)
-        await _call(self.process, "PUT", "/snapshot/create", request)
+        await call(self.process, "PUT", "/snapshot/create", request)
         self._chain_is_whole = True
 
     def complete_capture(self) -> bool:
@@ -153,7 +162,7 @@ class FirecrackerVm:
         # A booted VM's first diff is whole, and has holes where a full snapshot would write zeros.
         diff = versions.writes_sound_diffs(self._version, self._shape.memory)
         request = versions.create_request(self._version, base.STATE, base.MEMORY, diff=diff)
-        await _call(self.process, "PUT", "/snapshot/create", request)
+        await call(self.process, "PUT", "/snapshot/create", request)
         await self.process.kill()
         if self.process.is_jailed:
             jail.take_back(self.process.folder, _TEMPLATE_FILES)
@@ -163,7 +172,7 @@ class Firecracker:
     name, loads_on_demand = "firecracker", True
 
     def __init__(self, program: Path, version: versions.Version) -> None:
-        self.program, self._version = program, version
+        self.program, self.version = program, version
         self.fingerprint = {
             "VMM": f"Firecracker {versions.spell(version)}",
             **host.hardware_fingerprint(),
@@ -171,7 +180,7 @@ class Firecracker:
 
     @property
     def has_balloon(self) -> bool:
-        return versions.has_safe_balloon(self._version)
+        return versions.has_safe_balloon(self.version)
 
     def _boot_requests(self, shape: Shape) -> dict[str, dict[str, Any]]:
         return boot_requests(shape, balloon=shape.balloon and self.has_balloon)
@@ -185,7 +194,7 @@ class Firecracker:
         return await self._start(setting, requests, shared, _TEMPLATE_FILES)
 
     async def restore(self, setting: Setting) -> FirecrackerVm:
-        load = versions.load_request(self._version, on_demand=setting.on_demand)
+        load = versions.load_request(self.version, on_demand=setting.on_demand)
         shared, own = [base.STATE, *base.READ_ONLY_DISKS], [base.DISK]
         if setting.on_demand:
             own.append(base.FAULTS_SOCKET)
@@ -219,8 +228,8 @@ class Firecracker:
                 captured = base.Captured.of(process)
         else:
             process, captured = await setting.start(command)
-        vm = FirecrackerVm(process, captured, self._version, setting.shape)
+        vm = FirecrackerVm(process, captured, self.version, setting.shape)
         async with vm.process.starting("Firecracker", vm.close):
             for path, body in requests.items():
-                await _call(process, "PUT", path, body)
+                await call(process, "PUT", path, body)
         return vm

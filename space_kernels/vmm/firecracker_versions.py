@@ -7,7 +7,7 @@ from space_kernels.errors import SpaceKernelsError
 from space_kernels.vmm.base import FAULTS_SOCKET, MEMORY, STATE
 
 Version = tuple[int, int, int]
-_UPGRADE = "Use 1.16.2 or later: with no other copy in its way, `space-kernels setup` fetches one."
+_UPGRADE = "Use 1.16.2 or later: `space-kernels setup` fetches one, unless config.toml names one."
 
 
 def spell(version: Version) -> str:
@@ -23,13 +23,17 @@ def parse_number(text: str) -> Version | None:
     return major, minor, patch
 
 
-def check_version(version: Version) -> str | None:
+def check_version(version: Version, *, with_cet: bool = False) -> str | None:
     """Refuse a release that cannot work, and return a warning for one that should not be used."""
     name = f"Firecracker {spell(version)}"
     if version < (1, 12, 0):
         raise SpaceKernelsError(f"{name} is too old.", _UPGRADE)
     if version in ((1, 16, 0), (1, 16, 1)):
         raise SpaceKernelsError(f"{name} loses vsock whenever a VM is resumed.", _UPGRADE)
+    if version < (1, 16, 2) and with_cet:  # it does not save IA32_XSS
+        raise SpaceKernelsError(
+            f"On this Linux and CPU, a VM that {name} restores faults.", _UPGRADE
+        )
     if version < (1, 16, 2):
         return (
             f"{name} no longer gets security fixes, and its kernels keep the memory that they "

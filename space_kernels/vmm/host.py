@@ -29,9 +29,31 @@ def hardware_fingerprint() -> dict[str, str]:
     }
 
 
+def flags() -> set[str]:
+    return set(cpu().get("flags", "").split())
+
+
+def linux() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
+
+
+def gives_guests_cet() -> bool:
+    return linux() >= (6, 18) and bool({"ibt", "shstk", "user_shstk"} & flags())
+
+
+def slow_starts(release: tuple[int, ...], mounts: str, huge_pages: str) -> SpaceKernelsError | None:
+    """`huge_pages` is KVM's parameter nx_huge_pages."""
+    if release != (6, 1) or "favordynmods" in mounts or huge_pages.strip() == "never":
+        return None
+    return SpaceKernelsError(
+        "On Linux 6.1, each start of a VM waits for a lock on cgroups.",
+        "Run `sudo mount -o remount,favordynmods /sys/fs/cgroup`, or use a later Linux.",
+    )
+
+
 def kvm_obstacle() -> SpaceKernelsError | None:
     """Why KVM cannot work here. None is no proof that it does: only a boot shows that."""
-    if not {"vmx", "svm"} & set(cpu().get("flags", "").split()):
+    if not {"vmx", "svm"} & flags():
         return SpaceKernelsError(
             "This CPU offers no hardware virtualisation (vmx or svm).",
             "Enable it in the firmware, or choose a cloud machine with nested virtualisation.",
@@ -43,7 +65,7 @@ def kvm_obstacle() -> SpaceKernelsError | None:
         )
     if not os.access("/dev/kvm", os.R_OK | os.W_OK):
         return SpaceKernelsError(
-            "You may not open /dev/kvm.", 'Run `sudo usermod -aG kvm "$USER"` and log in again.'
+            "You may not open /dev/kvm.", "Run `space-kernels admin`, and log in again."
         )
     return None
 

@@ -4,11 +4,14 @@ import asyncio
 import codecs
 import contextlib
 import json
+import os
+import shutil
 import signal
 import subprocess
 from pathlib import Path
 
 import nbformat
+import psutil
 import pytest
 
 from space_kernels.vmm.choice import EMULATED
@@ -83,13 +86,42 @@ def test_ps_connect_and_stop(host, notebook):
 @pytest.mark.vm
 @pytest.mark.slow("firecracker")
 def test_setup_then_doctor_agree_that_the_host_works(host):
-    done = host.cli("setup")
+    before = host.paths.config_file.read_text()
+    named = f'firecracker = "{shutil.which("firecracker")}"\n'  # or it would download another
+    try:
+        host.paths.config_file.write_text(named * (host.lane == "firecracker") + before)
+        done = host.cli("setup")
+    finally:
+        host.paths.config_file.write_text(before)
 
     assert done.returncode == 0, done.stderr
     assert "Building" not in done.stderr
     spec = json.loads((host.home / "jupyter/kernels/space-small/kernel.json").read_text())
     assert ("[emulated]" in spec["display_name"]) == (host.lane == "qemu")
     assert "failed" not in {finding["status"] for finding in host.cli_json("doctor")}
+
+
+@pytest.mark.vm
+@pytest.mark.slow("firecracker")
+@pytest.mark.timeout(1800)
+def test_the_full_doctor_tries_each_feature_and_leaves_nothing(host, tmp_path):
+    before = set(os.listdir(host.paths.data)) | {"kvm-trial.json"}
+    command = [sys.executable, "-m", "space_kernels", "doctor", "--full", "--json"]
+
+    done = host.world.host.call(host.run, *command, env=host.env | {"TMPDIR": str(tmp_path)})
+
+    tried = {each["check"]: each for each in json.loads(done.stdout) if "try " in each["check"]}
+    print(*(each["detail"] for each in tried.values()), sep="\n")
+    features = "cells files exec network secrets suspend rollback fork undo clock speed"
+    assert {name: each["status"] for name, each in tried.items()} == {
+        f"try {name}": "ok" for name in features.split()
+    }
+    assert "2 vCPUs" in tried["try clock"]["detail"]
+    assert "for a local kernel" in tried["try speed"]["detail"]
+    assert set(os.listdir(host.paths.data)) <= before and os.listdir(tmp_path) == []
+    inside = str(host.paths.data / "tmp")
+    environments = (each.info["environ"] or {} for each in psutil.process_iter(["environ"]))
+    assert not [each for each in environments if inside in each.get("SPACE_KERNELS_HOME", "")]
 
 
 @pytest.mark.lanes("process")

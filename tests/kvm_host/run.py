@@ -86,9 +86,11 @@ def stage(folder, arguments):
     )
 
 
-def run_with_nudges(command, seconds):
+def run_with_nudges(command, variables, seconds):
     """Emulated SVM can lose a timer interrupt, and the host then sleeps until another comes."""
-    with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0) as emulator:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, bufsize=0, env=os.environ | variables
+    ) as emulator:
         for _ in range(int(seconds / NUDGE_SECONDS)):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 emulator.wait(NUDGE_SECONDS)
@@ -112,7 +114,7 @@ def without_idle_files(arguments):
 
 
 def run_in_test_host(arguments):
-    system = parts.system()
+    system, (emulator, variables) = parts.system(), parts.emulator()
     with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
         folder = Path(scratch)
         stage(folder / "work", arguments)
@@ -122,7 +124,7 @@ def run_in_test_host(arguments):
         init = cpio.archive({"init": Path(__file__).with_name("init.sh").read_bytes()})
         initramfs.write_bytes((system / "initramfs").read_bytes() + init)
         command = [
-            *("qemu-system-x86_64", "-nodefaults", "-no-reboot", "-display", "none"),
+            *(*emulator, "-nodefaults", "-no-reboot", "-display", "none"),
             # One CPU: with two, QEMU 7.2 now and then crashes a Linux that patches its own code.
             *("-accel", "tcg", "-cpu", CPU, "-smp", "1", "-m", MEMORY),
             *("-machine", "microvm,acpi=on,rtc=on", "-serial", "stdio"),
@@ -134,7 +136,7 @@ def run_in_test_host(arguments):
             *("-drive", f"id=work,file={disk},format=raw,if=none,cache=unsafe"),
             *("-device", "virtio-blk-device,drive=work"),
         ]
-        run_with_nudges(command, time_limit(arguments))
+        run_with_nudges(command, variables, time_limit(arguments))
         programs.run("Reading the results", ["debugfs", "-R", f"rdump /out {folder}", disk])
         RESULTS.mkdir(exist_ok=True)
         for result in folder.glob("out/*.json"):
@@ -147,10 +149,10 @@ def main(arguments):
     if host.kvm_obstacle():
         return run_in_test_host(without_idle_files(arguments))
     fetched = CACHE / "release/firecracker"
-    if not programs.find("firecracker") and not fetched.with_name("jailer").exists():
+    if not fetched.with_name("jailer").exists():
         release.fetch(fetched.parent).rename(fetched)
         release.jailer_location(fetched.parent).rename(fetched.with_name("jailer"))
-    path = f"{os.environ['PATH']}:{fetched.parent}"
+    path = f"{fetched.parent}:{os.environ['PATH']}"
     return subprocess.call([sys.executable, *arguments], env=os.environ | {"PATH": path})
 
 

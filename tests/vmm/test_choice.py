@@ -15,7 +15,7 @@ from space_kernels.base import programs
 from space_kernels.base.paths import Paths
 from space_kernels.base.units import GIB
 from space_kernels.config.settings import Config
-from space_kernels.vmm import cgroups, choice, host, release
+from space_kernels.vmm import cgroups, choice, firecracker, host, release, trial
 from space_kernels.vmm import firecracker_versions as versions
 from space_kernels.vmm.qemu import boot_arguments, emulation_threads
 
@@ -54,6 +54,7 @@ def test_api_fields_follow_the_version():
 def choose(tmp_path, monkeypatch):
     """Chooses on a host with KVM, whose Firecracker is a script that counts its boots."""
     monkeypatch.setattr(host, "kvm_obstacle", lambda: None)
+    monkeypatch.setattr(choice, "trial_restore", lambda vmm, image: None)
     paths, program = Paths.under(tmp_path), tmp_path / "firecracker"
     paths.data.mkdir()
 
@@ -80,6 +81,44 @@ def test_kvm_that_cannot_boot_means_labelled_emulation_until_a_retry_works(choos
     assert "not a security boundary" in fallback.warning
     assert choose("6789").vmm.name == "qemu"
     assert choose("6789", retry=True).vmm.name == "firecracker"
+
+
+def test_a_trial_whose_last_line_is_lost_counts_if_its_program_ended_well(choose):
+    assert choose("kill init! exitcode=0x00000100").vmm.name == "qemu"
+    assert choose("kill init! exitcode=0x00000000", retry=True).vmm.name == "firecracker"
+
+
+def test_kvm_that_boots_and_cannot_restore_does_not_count(choose, monkeypatch):
+    monkeypatch.setattr(choice, "trial_restore", trial.trial_restore)
+
+    with pytest.raises(SpaceKernelsError, match="did not run on from a snapshot"):
+        choose("6789", vmm="firecracker")
+
+
+def test_a_release_that_loses_cet_is_refused_only_where_guests_get_that(choose, monkeypatch):
+    monkeypatch.setattr(host, "flags", lambda: {"svm", "user_shstk"})
+    monkeypatch.setattr(host, "linux", lambda: (6, 17))
+    assert choose("6789", version="1.15.1").vmm.name == "firecracker"
+
+    monkeypatch.setattr(host, "linux", lambda: (6, 18))
+    assert choose("6789").vmm.name == "firecracker"
+    with pytest.raises(SpaceKernelsError, match="restores faults"):
+        choose("6789", version="1.15.1")
+
+
+def test_a_guest_is_kept_from_what_a_restore_would_spoil():
+    def added(vcpus, *flags):
+        return firecracker.boot_arguments(vcpus, flags).removeprefix(firecracker.BOOT_ARGUMENTS)
+
+    assert added(1, "avx2") == ""
+    assert added(2, "amx_tile").split() == ["clocksource=kvm-clock", "clearcpuid=amx_tile"]
+
+
+def test_slow_starts_are_named_only_on_a_linux_6_1_with_neither_remedy():
+    assert "favordynmods" in host.slow_starts((6, 1), "cgroup2 rw", "Y\n").fix
+    assert not host.slow_starts((6, 1), "cgroup2 rw,favordynmods", "Y\n")
+    assert not host.slow_starts((6, 1), "cgroup2 rw", "never\n")
+    assert not host.slow_starts((6, 8), "cgroup2 rw", "Y\n")
 
 
 def test_there_is_no_fallback_when_the_config_names_firecracker(choose):

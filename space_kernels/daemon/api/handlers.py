@@ -52,12 +52,16 @@ class Handlers(HistoryHandlers):
     async def _call_status(self, call: calls.Status) -> calls.DaemonStatus:
         offered = self._public and permissions.offered_profiles(self._config(), self._caller)
         pools = {
-            name: calls.Pool(pool.size, [each.vm.process.pid for each in pool.ready])
+            name: calls.Pool(
+                pool.size,
+                [each.vm.process.pid for each in pool.ready],
+                pool.template.vmm.fingerprint.get("VMM", ""),
+            )
             for name, pool in self._daemon.pools.by_profile.items()
             if offered is False or name in offered
         }
         kernels = sum(len(each.by_id) for each in self._visible())
-        return calls.DaemonStatus(os.getpid(), revision(), kernels, pools)
+        return calls.DaemonStatus(os.getpid(), revision(), kernels, pools, os.getgroups())
 
     async def _call_drain(self, call: calls.Drain) -> None:
         self._only_for_the_admin("drain or stop it")
