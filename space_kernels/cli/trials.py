@@ -33,7 +33,8 @@ _SERVER = "doctor.test"
 _FETCH = """import os, urllib.request as web
 def fetch(name, **headers):
     try:
-        return web.urlopen(web.Request(f"https://{{name}}:{port}/", headers=headers)).read().decode()
+        request = web.Request(f"https://{{name}}:{port}/", headers=headers)
+        return web.urlopen(request).read().decode()
     except OSError:
         return "refused"
 """

@@ -24,7 +24,8 @@ def refusing(name, *arguments):
 libc.call = refusing
 """
 PROBE = "from space_kernels.netns.namespaces import host_obstacle; print(host_obstacle())"
-STATE = "cat /etc/group; ls /etc/apparmor.d /usr/local/libexec /etc/udev/rules.d /var/lib; ls -l /dev/u*d"
+STATE = "cat /etc/group; ls /etc/apparmor.d /usr/local/libexec /etc/udev/rules.d /var/lib"
+STATE += "; ls -l /dev/userfaultfd"
 
 
 @pytest.fixture
@@ -37,16 +38,16 @@ def machine():
         machine.write("/etc/restricted", "1\n")
         machine.write("/opt/injected/sitecustomize.py", REFUSAL)
         machine.env["PYTHONPATH"] = "/opt/injected"
-        # Stand-ins for two devices, for the parser, and for a tap that anyone may make.
+        # Stand-ins for two devices, and for the parser.
         script = """
-            mkdir /run/dev /run/sbin; cd /run/dev; touch kvm userfaultfd null urandom; mkdir net
+            mkdir /run/dev; cd /run/dev; touch kvm userfaultfd null urandom
             chown :kvm kvm; chmod 660 kvm; chmod 600 userfaultfd
             for name in null urandom; do mount --bind /dev/$name $name; done
             mount --rbind /run/dev /dev
             mount -t overlay -o lowerdir=/run/sbin:/usr/sbin overlay /usr/sbin
         """
         machine.write("/run/sbin/apparmor_parser", '#!/bin/sh\necho "$@" >> /run/parsed', 0o755)
-        machine.run("sh", "-ec", script.replace(" /run/sbin;", ";"))
+        machine.run("sh", "-ec", script)
         yield machine
 
 
@@ -86,6 +87,7 @@ def test_a_host_that_lacks_nothing_is_left_alone():
     assert admin.plan(admin.Host("ada", frozenset({"kvm"}), False, "kvm", False, False)) == []
 
 
+@pytest.mark.native
 def test_the_profile_is_one_that_apparmor_4_reads(tmp_path):
     if not (root := CACHE / "apparmor").exists():
         options = [*bootstrap.AS_FILES, "--include=apparmor"]
@@ -102,5 +104,5 @@ def test_the_profile_is_one_that_apparmor_4_reads(tmp_path):
 
     done = compiled(apparmor.PROFILE)
 
-    assert (done.returncode, bytes(apparmor.UNSHARE) in done.stdout) == (0, True), done.stderr
+    assert (done.returncode, b"space-kernels-unshare" in done.stdout) == (0, True), done.stderr
     assert compiled(apparmor.PROFILE.replace("userns", "userms")).returncode

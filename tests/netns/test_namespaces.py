@@ -99,6 +99,21 @@ def test_a_later_daemon_can_listen_and_dial_in_a_running_vms_namespace(world, pr
     assert done.stdout.split() == ["True", "True"]
 
 
+def test_a_namespace_that_apparmors_listed_program_has_made_serves_as_well(world, tmp_path):
+    (listed := tmp_path / "unshare").write_text(
+        f'#!/bin/sh\ntouch {tmp_path}/ran; exec unshare "$@"'
+    )
+    listed.chmod(0o755)
+    (tmp_path / "sitecustomize.py").write_text(
+        f"from space_kernels.netns import apparmor; apparmor.UNSHARE = {str(listed)!r}"
+    )
+
+    seen = json.loads(run_daemon(world, *AS_ORDINARY_USER, "env", f"PYTHONPATH={tmp_path}:{ROOT}"))
+
+    assert seen == {"mac": layout.TAP_MAC, "routes": 1, "capable": False}
+    assert (tmp_path / "ran").exists()
+
+
 def test_a_host_without_a_tap_says_how_to_get_one(world):
     hide = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none /dev/net && exec "$@"', "sh"]
 
