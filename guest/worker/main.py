@@ -7,15 +7,19 @@ import json
 import os
 import signal
 import socket
+import struct
 import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from guest.worker import files
 from guest.worker.jobs import Jobs
-from space_kernels.link.streams import LARGEST_MESSAGE, Receiver, Sender, Stream
+from space_kernels.link.streams import LARGEST_MESSAGE, Sender, Stream
 
 _LARGEST = LARGEST_MESSAGE[Stream.AGENT]
+_HEAD = struct.Struct(
+    "<8xII"
+)  # of a message with two parts. A Receiver would copy each twice more.
 
 
 def run(line: socket.socket, enter: Callable[[], None], cwd: str, env: dict[str, str]) -> NoReturn:
@@ -53,12 +57,10 @@ class _Server:
         )
 
     def serve(self) -> None:
-        inbox, scratch = Receiver(_LARGEST), memoryview(bytearray(2**18))
-        with contextlib.suppress(ConnectionError):
-            while size := self._line.recv_into(scratch):
-                inbox.inbox += scratch[:size]
-                while parts := inbox.next_message():
-                    self._begin(*json.loads(parts[0]), data=parts[1])
+        with contextlib.suppress(ConnectionError), self._line.makefile("rb") as requests:
+            while head := requests.read(_HEAD.size):
+                request, data = map(requests.read, _HEAD.unpack(head))
+                self._begin(*json.loads(request), data=data)
         self._jobs.end_all()
 
     def _begin(self, number: int, request: dict[str, Any], *, data: bytes) -> None:

@@ -195,6 +195,7 @@ def test_a_drafts_changes_are_read_and_applied_in_the_panel(lab):
 
 def test_a_terminal_opens_in_the_notebooks_vm(lab):
     lab.open("shell.ipynb", "space-undoing")
+    expect(lab.button("Suspend")).to_be_enabled()  # a menu that is open does not follow
     with lab.page.expect_websocket(lambda it: "terminals" in it.url) as opened:
         lab.menu("Kernel", "Open Terminal in Kernel").click()
     opened.value.wait_for_event("framereceived")
