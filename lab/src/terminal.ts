@@ -40,6 +40,8 @@ class Connection implements Session.ITerminalConnection {
       const [type, ...content] = JSON.parse(data);
       if (type === "stdout") {
         this.messageReceived.emit({ type, content });
+      } else {
+        this.disposed.emit(); // the shell has exited. After an error, the tab stays open.
       }
     };
   }

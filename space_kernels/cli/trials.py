@@ -109,8 +109,8 @@ class Trials:
         return "The kernel read and wrote the host's folder."
 
     def exec(self) -> str:
-        self._kernel.files.write("/var/own", "there")
-        done = self._kernel.exec("cat /var/own; exit 3", timeout=_SECONDS)
+        self._kernel.files.write("/tmp/own", "there")
+        done = self._kernel.exec("cat /tmp/own; exit 3", timeout=_SECONDS)
         _expect((done.stdout, done.exit_code), ("there", 3))
         return "A command read a file that was sent in."
 

@@ -89,9 +89,9 @@ class Terminal(WebSocketMixin, websocket.WebSocketHandler, JupyterHandler):
                         if process.exit_code is not None:
                             break
                         pieces = await process.read()
+                    await self.write_message(json.dumps(["disconnect", 1]))
                 except (SpaceKernelsError, OSError) as error:
                     await self.write_message(json.dumps(["stdout", f"\r\n{error}\r\n"]))
-                await self.write_message(json.dumps(["disconnect", 1]))
         finally:
             self._begun.set()
             self.close()

@@ -27,7 +27,7 @@ def rows(host, plan):
             source.write(os.urandom(10**6) * SIZE)
             source.flush()
             kernel.run("import os; block = os.urandom(10**6)")
-            sides = lambda: kernel.files.upload(source.name, "/var/up"), lambda: kernel.run(WRITE)
+            sides = lambda: kernel.files.upload(source.name, "/tmp/up"), lambda: kernel.run(WRITE)
             samples = in_turns(rounds, *(lambda side=side: timed(side) for side in sides))
             work = f"Upload {SIZE} MB to the guest's disk"
             yield plan.row("upload", work, *samples, against="a cell's write to the workspace")
