@@ -9,6 +9,7 @@ import secrets
 import shutil
 import socketserver
 import statistics
+import subprocess
 import tempfile
 import threading
 import time
@@ -177,7 +178,8 @@ class Trials:
     def _time_local(self) -> float:
         own = KernelSpecManager(kernel_dirs=[])  # which leaves this Python's ipykernel
         manager, began = KernelManager(kernel_spec_manager=own), time.perf_counter()
-        manager.start_kernel(env=os.environ | {"IPYTHONDIR": str(self._folder / "ipython")})
+        env = os.environ | {"IPYTHONDIR": str(self._folder / "ipython")}
+        manager.start_kernel(env=env, stderr=subprocess.DEVNULL)
         with contextlib.ExitStack() as stack:
             stack.callback(manager.shutdown_kernel, now=True)
             (client := manager.client()).start_channels()
