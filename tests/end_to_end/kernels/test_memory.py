@@ -1,7 +1,6 @@
 """A kernel's memory through snapshots that store what changed, and resumes that load on demand."""
 
 import contextlib
-import hashlib
 import os
 import random
 
@@ -112,7 +111,9 @@ def damaged(file):
 def test_memory_comes_on_demand_through_kills_and_late_damage_costs_no_snapshot(host, start):
     notebook, chunks = start("small"), host.home / "store/chunks"
     host.do("checkpoint", notebook)
-    notebook.run("import hashlib, random; x, data = 0, random.Random(1).randbytes(2**23)")
+    # With no freed copy of it, so that a chunk which does not compress is part of `data`.
+    notebook.run("import hashlib, os; x, data = 0, os.urandom(2**24)")
+    digest = notebook.value("hashlib.md5(data).hexdigest()")
     earlier = set(chunks.iterdir())
     host.do("suspend", notebook)
     of_data = max(set(chunks.iterdir()) - earlier, key=os.path.getsize)
@@ -130,5 +131,4 @@ def test_memory_comes_on_demand_through_kills_and_late_damage_costs_no_snapshot(
         refused = notebook.attempt("hashlib.md5(data)").reply["content"]
 
         assert f"{of_data} is damaged" in refused["evalue"]
-    digest = hashlib.md5(random.Random(1).randbytes(2**23)).hexdigest()
     assert notebook.value("x, hashlib.md5(data).hexdigest()") == (0, digest)

@@ -11,7 +11,8 @@ from space_kernels.provisioner import launch_request
 from tests.support.system import SHAPE, as_uid
 
 EXAMPLES = {"snapshot": "any", "rule": "a.test", "allow": False, "port": 80}
-EXAMPLES |= {"number": 9, "leaving": False, "folder": "/srv"}
+EXAMPLES |= {"number": 9, "leaving": False, "folder": "/srv", "run": "any", "runs": []}
+EXAMPLES |= {"request": {"op": "usage"}}
 CALLS = {
     name.removeprefix("_call_"): call.__annotations__["call"].__struct_fields__
     for name, call in inspect.getmembers(Handlers)
