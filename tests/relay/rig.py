@@ -46,6 +46,9 @@ class Rig:
     def client_said(self, stream, message):
         return False
 
+    def published(self, message):
+        pass
+
     def kernel_said(self, message):
         pass
 
