@@ -145,7 +145,8 @@ def test_any_jupyter_message_costs_only_itself(from_client, from_guest, asleep):
     async def script(vm):
         record, nothing = formats.decode(RECORD, formats.Record), lambda: None
         kernel = SimpleNamespace(notices_shown=nothing, worked=nothing, wanted=nothing)
-        kernel.shut_down_asleep = nothing
+        kernel.shut_down_asleep = kernel.record_changed = nothing
+        kernel.published = kernel.cell_asked_for = lambda message: None
         kernel.signs_for = lambda key_id: True
         clients = Clients(record, vm.folder, kernel, asleep=asleep)
         clients.tell_next_cell("kind", "notice")

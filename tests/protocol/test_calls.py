@@ -22,6 +22,6 @@ def test_a_call_has_a_handler_that_takes_it_and_gives_its_result(call):
 
 
 def test_each_handler_has_a_call():
-    handled = {name.removeprefix("_call_") for name in vars(Handlers) if name.startswith("_call_")}
+    handled = {name.removeprefix("_call_") for name in dir(Handlers) if name.startswith("_call_")}
 
     assert handled == set(map(calls.name_of, CALLS))

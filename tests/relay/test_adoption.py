@@ -66,6 +66,9 @@ class Scene:
     def client_said(self, stream, message):
         return False
 
+    def published(self, message):
+        pass
+
     def kernel_said(self, message):
         pass
 
