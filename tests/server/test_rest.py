@@ -148,7 +148,7 @@ def test_a_command_runs_in_the_kernels_folder(api, server, kernel):
 def test_a_terminal_needs_a_login_the_right_to_run_code_and_a_kernel_of_this_server(server, page):
     path = f"space-kernels/terminals/{page.id}"
 
-    assert server.request("GET", path, token=False).status_code == 403
+    assert server.request("GET", path, token=False, headers={"Cookie": "a=b"}).status_code == 403
     assert server.request("GET", path, headers={"Refuse": "execute kernels"}).status_code == 403
     assert server.request("GET", path[:-1]).status_code == 404
 
@@ -165,12 +165,12 @@ def test_routes_reach_only_this_servers_microvm_kernels(api, server, page, start
     local = server.open("local.ipynb", "python3")
     bodies = {"rollback": {"snapshot": "a"}, "egress": {"deny": "a.test"}}
     bodies |= {"folders": {"folder": "work"}, "ports": {"port": 80}}
-    bodies |= {"exec": {"command": "true"}}
+    bodies |= {"exec": {"command": "true"}, "saved": {"runs": []}}
 
     for other in (local.id, start("small").id, page.id[:8], "100%25"):
         for method, path in (each for each in OPERATIONS if "{id}" in each[1]):
             body = bodies.get(path.rpartition("/")[2]) if method == "POST" else None
-            answer = api(method, path.format(id=other), body, status=404)
+            answer = api(method, path.format(id=other, run="any"), body, status=404)
             assert "This server has no microVM kernel" in answer["message"]
     assert [each["id"] for each in api("GET", "kernels")] == [page.id]
     server.call("DELETE", f"api/sessions/{local.session_id}")
@@ -267,7 +267,8 @@ def test_looking_is_not_activity(api, server, page):
 
     for method, path in OPERATIONS:
         if method == "GET":
-            api(method, path.format(id=page.id))
+            route = path.format(id=page.id, run="any", snapshot="any")
+            assert server.request(method, API + route).status_code in (200, 400, 404)
 
     assert server.call("GET", "api/status")["last_activity"] == before
 
