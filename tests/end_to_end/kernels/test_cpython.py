@@ -48,7 +48,8 @@ DIFFERENT = {
 @pytest.fixture(scope="module")
 def guest(host, tmp_path_factory):
     root = tmp_path_factory.mktemp("w")
-    profile = f'[profiles.cpython]\n{SMALL}pool = 0\nmounts = ["{cpython.install()}"]'
+    shape = SMALL.replace("384 MB", "1 GB")  # test_shutil needs it
+    profile = f'[profiles.cpython]\n{shape}pool = 0\nmounts = ["{cpython.install()}"]'
     with host.also(profile), contextlib.closing(Notebook("cpython", cwd=str(root))) as notebook:
         notebook.run("import os, subprocess, sys, tempfile")
         yield notebook
