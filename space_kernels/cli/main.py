@@ -70,5 +70,6 @@ def main(system: bool) -> None:
     KERNEL is an id or the start of one, a kernel's name, or the path of its notebook.
     """
     log.addFilter(_show_instead)  # a filter, as a handler would get all that its children log too
+    click.get_current_context().call_on_close(lambda: log.removeFilter(_show_instead))
     if system:
         os.environ[SYSTEM_VARIABLE] = "1"

@@ -38,6 +38,13 @@ def _tell_systemd(state: str) -> None:
 
 def _listen(api: Api, stack: contextlib.ExitStack) -> None:
     paths = api.daemon.paths
+    if api.monitoring and (monitor := api.daemon.config.current().system.monitor):
+        try:
+            stack.callback(api.monitoring.application().listen(monitor[1], monitor[0]).stop)
+        except OSError as error:
+            raise SpaceKernelsError(
+                f"Cannot listen on port {monitor[1]}: {error.strerror}.", "Change system.monitor."
+            ) from error
     for path, mode in ((paths.api_socket, 0o600), (paths.public_socket, 0o666)):
         if path:
             calls = application(api, public=path == paths.public_socket)
@@ -46,13 +53,6 @@ def _listen(api: Api, stack: contextlib.ExitStack) -> None:
             stack.callback(path.unlink, missing_ok=True)
             stack.callback(server.stop)
             logging.info("Listening on %s", path)
-    if api.monitoring and (monitor := api.daemon.config.current().system.monitor):
-        try:
-            stack.callback(api.monitoring.application().listen(monitor[1], monitor[0]).stop)
-        except OSError as error:
-            raise SpaceKernelsError(
-                f"Cannot listen on port {monitor[1]}: {error.strerror}.", "Change system.monitor."
-            ) from error
 
 
 async def _serve(
