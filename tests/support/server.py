@@ -25,6 +25,9 @@ API = "space-kernels/api/"
 # Jupyter starts its extensions once it listens.
 ANNOUNCER = """
 import os
+# Jupyter hangs at its exit if it stops during a request for contents, whose thread then stays.
+import anyio._backends._asyncio as backend
+backend.WorkerThread.daemon = True
 def _jupyter_server_extension_points(): return [{"module": __name__}]
 def _load_jupyter_server_extension(server): pass
 async def _start_jupyter_server_extension(server):

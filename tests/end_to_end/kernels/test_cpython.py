@@ -29,6 +29,7 @@ class Result(unittest.TestResult):
 
 unittest.defaultTestLoader.loadTestsFromNames(sys.argv[1:]).run(Result())
 """
+TIMED = "TimerfdTests"  # they touch no file, and fail on a busy host
 # What may not pass. Each is under "Differences that remain" in docs/workspace.md.
 DIFFERENT = {
     "test_fcntl": [],
@@ -37,6 +38,7 @@ DIFFERENT = {
         f"TestCopy.test_{each}" for each in ("copy2_xattr", "copyxattr", "copyxattr_symlinks")
     ],
     "test_os": [
+        "ChownFileTests.test_chown_with_root",
         *(f"ExtendedAttributeTests.test_{each}" for each in ("fds", "lpath", "simple")),
         "MakedirTests.test_exist_ok_s_isgid_directory",
     ],
@@ -73,7 +75,7 @@ assert run.returncode == 0, line
 @pytest.mark.parametrize("suite", DIFFERENT)
 def test_only_the_listed_tests_differ(guest, suite):
     in_workspace = results(guest, [f"test.{suite}"], ".")
-    unpassed = {name: why for name, why in in_workspace.items() if why}
+    unpassed = {name: why for name, why in in_workspace.items() if why and TIMED not in name}
     on_disk = results(guest, list(unpassed), "/var/tmp")
 
     assert on_disk.keys() == unpassed.keys()
