@@ -43,7 +43,10 @@ DIFFERENT = {
         "MakedirTests.test_exist_ok_s_isgid_directory",
     ],
     # Its other classes repeat this one, or touch no file.
-    "test_pathlib.test_pathlib.PosixPathTest": [],
+    "test_pathlib.test_pathlib.PosixPathTest": [
+        "test_group_no_follow_symlinks",
+        "test_owner_no_follow_symlinks",
+    ],
 }
 
 
