@@ -3,8 +3,8 @@
 It ends with its daemon, whose socket is its standard input. The servers run on.
 """
 
-import contextlib
 import os
+import select
 import signal
 import socket
 import sys
@@ -17,14 +17,23 @@ from space_kernels.pager.server import Server
 from space_kernels.snapshots.layout import CHUNK_BYTES
 from space_kernels.snapshots.sealing import Cipher
 
+_EXIT_SECONDS = 2
+
 
 def _serve(channel: int, files: Files) -> None:
     os.fchdir(files.folder)  # which shows whose it is
     job = msgspec.msgpack.decode(os.pread(files.job, os.fstat(files.job).st_size, 0), type=Job)
     if job.format != protocol.FORMAT:
         sys.exit(f"A page server cannot take over a job of format {job.format}.")
-    with contextlib.suppress(ProcessLookupError):
+    try:
         Server(job, files, socket.socket(fileno=channel)).run()
+    except OSError as error:
+        # Linux answers ENOMEM, among others, for a VM that is on its way out.
+        if not (
+            isinstance(error, ProcessLookupError)
+            or select.select([files.vm], [], [], _EXIT_SECONDS)[0]
+        ):
+            raise
 
 
 def main() -> None:
