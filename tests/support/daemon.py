@@ -146,6 +146,10 @@ async def crash_agent(self, kernel):
     return sandbox and sandbox.vm.process.pid
 
 
+async def crash_when_resumed(self, kernel):
+    self._kernels.find(kernel).machine.sandbox.connection.send(Stream.AGENT, [b"{}"])
+
+
 async def count_objects(self):
     gc.collect()
     return len(gc.get_objects())
@@ -212,6 +216,7 @@ if __name__ == "__main__":
         cut_link,
         cut_any_link,
         crash_agent,
+        crash_when_resumed,
         count_objects,
         full_next,
         rename_cpu,

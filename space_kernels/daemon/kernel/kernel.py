@@ -29,7 +29,7 @@ from space_kernels.daemon.storage.formats import Record, Rewinding, RunningVm, V
 from space_kernels.daemon.storage.user_storage import UNDO
 from space_kernels.daemon.templates.templates import Template
 from space_kernels.daemon.vm.restore import Restorable
-from space_kernels.daemon.vm.sandbox import Sandbox
+from space_kernels.daemon.vm.sandbox import GuestCrashed, Sandbox
 from space_kernels.egress.decisions import FAILED, WARNED, Decision, Remedy
 from space_kernels.egress.inbound import Join
 from space_kernels.egress.rules import Rule
@@ -351,8 +351,20 @@ class Kernel:
         if self.machine.sandbox or not (snapshot := self.record.snapshot):
             return
         await self._admit()
-        async with self.machine.open(snapshot) as source:
-            await self._restore(source, self.record.saved, exact=self.record.exact)
+        try:
+            async with self.machine.open(snapshot) as source:
+                await self._restore(source, self.record.saved, exact=self.record.exact)
+        except GuestCrashed as error:  # it was stored as it crashed, so it always will
+            await self._restore_the_one_before(error)
+
+    async def _restore_the_one_before(self, error: GuestCrashed) -> None:
+        stored = await asyncio.to_thread(self._services.storage.points, self.id)
+        if not (earlier := [taken for taken in stored if taken < self.record.saved]):
+            self.clients.refuse_all("KernelUnavailable", str(error))
+            raise error
+        async with self.machine.open(stored[taken := max(earlier)].id) as source:
+            await self._restore(source, taken, exact=False)
+        self.rewound("Its VM was crashing as its last snapshot was taken.")
 
     async def _restore(
         self, source: Restorable, saved: float, cause: Cause = Cause.RECOVERY, **how: bool

@@ -137,16 +137,17 @@ class Sandbox:
     def _vm_exited(self) -> None:
         if self.pager and self.pager.failure:
             self._fail(self.pager.failure.cause, self.pager.failure.fix)
-        cause = f"The VM stopped (status {self.vm.process.exited.result()})."
-        self._fail(cause, "Run `space-kernels doctor` if this happens again.")
+        status = self.vm.process.exited.result()
+        cause, kind = f"The VM stopped (status {status}).", GuestCrashed if status == 0 else None
+        self._fail(cause, "Run `space-kernels doctor` if this happens again.", kind)
 
     def _broke_protocol(self, error: Exception) -> None:
         self._fail(f"The guest broke the link's protocol: {error}.", "Restart the kernel.")
 
-    def _fail(self, cause: str, fix: str) -> None:
+    def _fail(self, cause: str, fix: str, kind: type[SpaceKernelsError] | None = None) -> None:
         if self.failure:
             return
-        self.failure = SpaceKernelsError(cause, fix, self.vm.process.console_tail())
+        self.failure = (kind or SpaceKernelsError)(cause, fix, self.vm.process.console_tail())
         self.connection.close()
         self._offsets.close()
         self._balloon.close()
@@ -365,6 +366,10 @@ class Sandbox:
             self._owner.out_of_memory()
         elif words.get("event") == "balloon":
             self._balloon.resize(int(words["size"]))
+
+
+class GuestCrashed(SpaceKernelsError):
+    """Its own Linux ended the VM, as after a panic."""
 
 
 class GuestError(SpaceKernelsError):

@@ -120,7 +120,7 @@ class Run(contextlib.ExitStack):
         if round_.fault == "pager":  # so that the cell runs in a VM that is still loading
             self.call("suspend", subject)
             subject.value_saved = subject.value_now
-        cell = subject.begin_cell(number)
+        cell, saved_before = subject.begin_cell(number), subject.value_saved
         operation = self.thread.submit(self.operate, round_.operation, subject, number)
         time.sleep(round_.moment * self.seconds[round_.operation])
         self.tally["struck" if self.strike(round_.fault, subject) else "missed"] += 1
@@ -128,6 +128,8 @@ class Run(contextlib.ExitStack):
             assert isinstance(error, SpaceKernelsError), error
             assert round_.fault not in ("link", "pager"), error
             print("  refused:", error.cause, flush=True)
+        if round_.fault == "agent" and saved_before is not None:
+            subject.value_saved = saved_before  # this round's snapshot may be of a dying guest
         if round_.fault == "disk":
             time.sleep(round_.moment)  # for the guest to run into it too
         if round_.ends_early:

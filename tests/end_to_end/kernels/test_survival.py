@@ -50,6 +50,21 @@ def test_a_cell_that_run_waits_for_finishes_after_a_daemon_stop(host, tmp_path):
     assert (result.text, result.error) == ("a\nb\n", None)
 
 
+@pytest.mark.slow("firecracker")
+def test_a_vm_that_was_stored_as_it_crashed_comes_back_from_the_snapshot_before(host, start):
+    notebook = start("small")
+    notebook.run("x = 1")
+    host.do("checkpoint", notebook)
+    request = notebook.submit("x = 2; print('a', flush=True); import time; time.sleep(999)")
+    notebook.wait_for_output("a")
+    for call in ("pause", "crash_when_resumed", "suspend", "resume"):
+        host.do(call, notebook)
+
+    assert notebook.finish(request).error == "KernelRewound"
+    result = notebook.run("print(x)")
+    assert (result.stdout, "was crashing" in result.stderr) == ("1\n", True)
+
+
 def test_a_typo_in_the_config_or_a_full_store_costs_nothing_when_the_host_shuts_down(host, start):
     def shut_down():
         host.daemon.terminate()
