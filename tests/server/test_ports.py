@@ -208,10 +208,15 @@ def test_each_framing_gives_one_response(rig, method, reply, status, body):
     assert (response.status_code, response.content) == (status, body)
 
 
-@pytest.mark.parametrize("form", [bytes, lambda data: iter([data])], ids=["sized", "chunked"])
-def test_an_upload_arrives(rig, form):
+@pytest.mark.parametrize(
+    ("form", "last"),
+    [(bytes, b"END"), (lambda data: iter([data]), b"\r\n0\r\n\r\n")],
+    ids=["sized", "chunked"],
+)
+def test_an_upload_arrives(rig, form, last):
     data = b"~" * 2**20 + b"END"
-    response, got = rig.exchange(OK + b"\r\n", method="PUT", data=form(data), until=b"END")
+    # A guest that closes with bytes unread resets the connection, which cuts its reply short.
+    response, got = rig.exchange(OK + b"\r\n", method="PUT", data=form(data), until=last)
 
     assert response.ok and got.count(b"~") == 2**20
 
