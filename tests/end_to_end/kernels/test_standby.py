@@ -21,6 +21,7 @@ FINGERPRINT = (
     "os.getpid(), random.random(), numpy.random.rand(), tempfile.mktemp(), ssl.RAND_bytes(8)"
 )
 STANDBY = "/sys/fs/cgroup/kernel/standby/cgroup.procs"
+TOUCHED_PAGES = 7  # MCL_CURRENT | MCL_FUTURE | MCL_ONFAULT
 
 
 def restarted(notebook):
@@ -170,6 +171,8 @@ def test_a_forked_kernel_is_interrupted_limited_and_ended_like_any_other(start):
         False,
         standby,
     )
+    # Near the limit Linux would evict Python's code and read it again, for minutes if emulated.
+    assert notebook.value(f"ctypes.CDLL(None).mlockall({TOUCHED_PAGES})", "import ctypes") == 0
     # The standby gives its memory up first, and that is nothing to tell the user.
     fill = f"hoard = []\nwhile open({STANDBY!r}).read(): hoard.append(b'x' * 2**20)\ndel hoard"
     assert notebook.run(fill).stderr + notebook.run("pass").stderr == ""
