@@ -266,6 +266,27 @@ async def test_cells_that_queue_on_a_snapshot_that_cannot_be_restored_cost_one_t
     await assert_intact(notebook, words)
 
 
+@simulated
+async def test_a_vmm_that_is_dying_is_told_as_a_lost_vm_and_not_as_a_pause(world):
+    notebook, words = await with_work(await world.host())
+    await notebook.ask(calls.Checkpoint)
+    machine = await world.machine_of(notebook)
+    cell = notebook.run(seconds=60)
+    await asyncio.sleep(1)
+
+    def hang_up(step):
+        if step in ("capture", "resume") and not machine.has_ended:
+            asyncio.get_running_loop().call_later(0.5, machine.end)
+            raise ConnectionResetError
+
+    world.before_step = hang_up
+    with pytest.raises(SpaceKernelsError):
+        await notebook.ask(calls.Checkpoint)
+
+    assert (await cell).reply["ename"] == "KernelRewound"
+    assert (await notebook.run()).words == words
+
+
 def test_urgent_work_never_waits_for_a_thread(tmp_path):
     async def main():
         Daemon(Paths.under(tmp_path), lambda *_: None)

@@ -339,7 +339,7 @@ class Kernel:
         try:
             await self._apply(Event.RESUME)
         except Exception as error:
-            if (sandbox := self.machine.sandbox) and sandbox.failure:
+            if (sandbox := self.machine.sandbox) and await sandbox.is_lost():
                 return  # a lost VM is dealt with in a turn of its own
             log.warning("Kernel %s did not carry on: %s", self.id, failure := explain(error))
             self.clients.refuse_all("KernelUnavailable", f"The kernel is paused. {failure}")

@@ -1,6 +1,7 @@
 """One running VM, as the daemon talks to it: orders for its agent, and messages for its kernel."""
 
 import asyncio
+import contextlib
 import itertools
 import json
 import time
@@ -26,6 +27,7 @@ from space_kernels.vmm.base import Vm
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 600  # importing a large library under emulation takes minutes
+_DYING_SECONDS = 5
 _OWN_SESSION = "space-kernels"
 _LARGEST_BACKLOG = 16 * 2**20
 _JUPYTER_STREAMS = (Stream.CONTROL, Stream.STDIN, Stream.SHELL, Stream.IOPUB)
@@ -140,6 +142,12 @@ class Sandbox:
         status = self.vm.process.exited.result()
         cause, kind = f"The VM stopped (status {status}).", GuestCrashed if status == 0 else None
         self._fail(cause, "Run `space-kernels doctor` if this happens again.", kind)
+
+    async def is_lost(self) -> bool:
+        """After a call to the VMM failed. One that is dying hangs up well before it has exited."""
+        with contextlib.suppress(SpaceKernelsError):
+            await self.until(lambda: self.failure, _DYING_SECONDS)
+        return self.failure is not None
 
     def _broke_protocol(self, error: Exception) -> None:
         self._fail(f"The guest broke the link's protocol: {error}.", "Restart the kernel.")
