@@ -123,7 +123,8 @@ class Run(contextlib.ExitStack):
         cell, saved_before = subject.begin_cell(number), subject.value_saved
         operation = self.thread.submit(self.operate, round_.operation, subject, number)
         time.sleep(round_.moment * self.seconds[round_.operation])
-        self.tally["struck" if self.strike(round_.fault, subject) else "missed"] += 1
+        struck = self.strike(round_.fault, subject)
+        self.tally["struck" if struck else "missed"] += 1
         if error := operation.exception(PATIENCE):
             assert isinstance(error, SpaceKernelsError), error
             assert round_.fault not in ("link", "pager"), error
@@ -136,10 +137,10 @@ class Run(contextlib.ExitStack):
             end.touch()
         self.mend(round_.fault, subject)
         end.touch()
-        self.judge(number, round_, subject, cell)
+        self.judge(number, round_, subject, cell, struck)
         self.check_the_rest(self.subjects[not round_.lasting])
 
-    def judge(self, number, round_, subject, cell):
+    def judge(self, number, round_, subject, cell, struck):
         ends_kernel = round_.fault == "client" and not subject.lasting
         if not ends_kernel:
             with contextlib.suppress(SpaceKernelsError):
@@ -150,7 +151,7 @@ class Run(contextlib.ExitStack):
         if ends_kernel:
             assert isinstance(outcome, int) or outcome == "KernelDied"
             self.renew(subject.lasting)
-        elif round_.fault in ("vmm", "agent"):
+        elif struck and round_.fault in ("vmm", "agent"):
             self.judge_after_a_lost_vm(subject, outcome)
         else:
             self.judge_unharmed(number, round_, subject, outcome)
