@@ -3,11 +3,9 @@ BIN := .venv/bin
 PACKAGES := debian-archive-keyring e2fsprogs curl git iproute2 mmdebstrap nftables python3-venv qemu-system-x86 \
 	skopeo squashfs-tools uidmap umoci
 export PATH := $(PATH):$(CURDIR)/$(BIN)
-# The tests make namespaces of their own, and act as several users.
-UNSHARE := $(or $(shell command -v /usr/local/libexec/space-kernels/unshare),unshare)
-AS_ROOT := $(if $(filter 0,$(shell id -u)),,$(UNSHARE) --user --map-root-user --map-auto)
-WITH_KVM := $(AS_ROOT) $(BIN)/python -m tests.kvm_host.run
-PYTEST = $(AS_ROOT) $(BIN)/pytest -q --durations 10 --slow $(SLOW)
+AS_ROOT := scripts/as-root
+WITH_KVM := $(BIN)/python -m tests.kvm_host.run
+PYTEST = $(BIN)/pytest -q --durations 10 --slow $(SLOW)
 ON_FIRECRACKER = $(WITH_KVM) -m pytest -q --durations 10 --slow $(SLOW) --lane firecracker
 TOOLS := $(addprefix $(BIN)/,actionlint vault weed helm kube-apiserver etcd configurable-http-proxy micromamba)
 SLOW := skip
@@ -24,25 +22,25 @@ run: .venv/product
 
 lab: .venv/lab
 	$(BIN)/space-kernels setup
-	$(BIN)/jupyter lab $(if $(AS_ROOT),,--allow-root) examples/tour.ipynb
+	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) examples/tour.ipynb
 
 quick: lint bytecode $(TOOLS)
-	scripts/in-parallel '$(PYTEST) $(ONE_HALF) $(NOT_QUICK:%=--ignore %)' \
+	$(AS_ROOT) scripts/in-parallel '$(PYTEST) $(ONE_HALF) $(NOT_QUICK:%=--ignore %)' \
 		'$(PYTEST) tests $(ONE_HALF:%=--ignore %) $(NOT_QUICK:%=--ignore %)'
 
 test:
 	$(MAKE) --jobs --output-sync test-images test-packages bytecode $(TOOLS) lint check-bundle
-	scripts/in-parallel '$(PYTEST) --lane qemu' '$(PYTEST)' '$(ON_FIRECRACKER)'
+	$(AS_ROOT) scripts/in-parallel '$(PYTEST) --lane qemu' '$(PYTEST)' '$(ON_FIRECRACKER)'
 
 test-all:
 	$(MAKE) test SLOW=also
 
 bench: bytecode test-images
-	rm -f .cache/results/bench-*
+	$(AS_ROOT) rm -f .cache/results/bench-*
 	$(AS_ROOT) $(BIN)/python -m tests.bench --lane process $(ROWS)
 	$(AS_ROOT) $(BIN)/python -m tests.bench --lane qemu $(ROWS)
-	$(WITH_KVM) -m tests.bench --lane firecracker $(ROWS)
-	$(BIN)/python -m tests.bench.chart
+	$(AS_ROOT) $(WITH_KVM) -m tests.bench --lane firecracker $(ROWS)
+	$(AS_ROOT) $(BIN)/python -m tests.bench.chart
 
 bench-short:
 	$(MAKE) bench ROWS=short

@@ -19,8 +19,14 @@ _SQUASH_OPTIONS = ("-comp", "lz4", "-no-xattrs", "-quiet", "-no-progress", "-roo
 _KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 _SIGNERS = (b"(12/bookworm)", b"(13/trixie)")  # in the names of the keys that sign the suite
 AS_TAR = (f"--mode={'root' if os.getuid() == 0 else 'unshare'}", "--format=tar")
-# Unpacks packages into a folder. It needs no privilege, and runs none of their scripts.
-AS_FILES = ("--mode=chrootless", "--variant=extract", "--format=directory")
+# Unpacks packages into a folder. It needs no privilege, and runs none of their scripts, for fear
+# of which a newer mmdebstrap would refuse root.
+AS_FILES = (
+    "--mode=chrootless",
+    "--variant=extract",
+    "--format=directory",
+    "--skip=check/chrootless",
+)
 
 
 def check_host() -> None:

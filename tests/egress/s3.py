@@ -23,6 +23,7 @@ class S3(Seaweed):
         command = ["openssl", "req", "-x509", "-CA", authority, "-CAkey", authority, "-noenc"]
         command += ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-subj", "/CN=s3"]
         command += ["-addext", f"subjectAltName=DNS:{name}", "-keyout", "key", "-out", "cert"]
+        command += ["-addext", "basicConstraints=critical,CA:FALSE"]  # or Python 3.13 refuses it
         subprocess.run(command, cwd=folder, check=True, capture_output=True)
         more = {"s3.key.file": "key", "s3.cert.file": "cert"}
         # Every address of the world's own namespace.

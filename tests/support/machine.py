@@ -34,7 +34,7 @@ _INIT = "import signal, sys; signal.signal(signal.SIGCHLD, signal.SIG_IGN); sys.
 
 def _unshare(flags):
     if ctypes.CDLL(None, use_errno=True).unshare(flags):
-        raise OSError(ctypes.get_errno(), "Run this as root, or under unshare -Ur --map-auto")
+        raise OSError(ctypes.get_errno(), "Run this as root, or through scripts/as-root")
 
 
 class Machine(contextlib.ExitStack):

@@ -61,7 +61,8 @@ def test_a_dashboard_sees_its_request_but_not_the_token_and_its_widgets_work(hos
     assert host.leftovers() == []
 
 
-@pytest.mark.slow("qemu", "firecracker")
+@pytest.mark.lanes("process", "qemu")  # the KVM test host has no Voila
+@pytest.mark.slow("qemu")
 def test_a_notebook_that_names_a_host_kernel_can_be_given_a_vm_and_its_query(host, tmp_path):
     notebook = write_notebook(tmp_path / "app.ipynb", REQUEST, kernel="python3")
     env = host.env | {"HTTP_HOSTS_OWN": "1", "JUPYTER_DEFAULT_PROVISIONER_NAME": PROVISIONER}
