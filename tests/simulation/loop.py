@@ -59,6 +59,8 @@ class SimulatedProcess:
     def leftovers(self):
         """What it still has. Any of these would pile up in a process that went on."""
         timers = [each for each in self._loop._scheduled if not each.cancelled()]
+        # A thread's job cannot be cancelled, and ends by itself. A task that awaits it counts.
+        timers = [each for each in timers if each._callback is not _settle]
         tasks = set(self._loop.tasks[self])
         return [
             *(each for each in tasks - {asyncio.current_task()} if not each.done()),
