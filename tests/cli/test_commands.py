@@ -62,7 +62,8 @@ def test_an_interrupted_run_says_so_and_saves_in_place_with_the_files_mode(host,
         printed, said = run.communicate(timeout=PATIENCE)
 
     assert (run.returncode, printed) == (128 + number, "")
-    lines = [line for line in said.splitlines() if not line.startswith(EMULATED)]
+    about_the_vmm = (EMULATED, "Firecracker 1.")
+    lines = [line for line in said.splitlines() if not line.startswith(about_the_vmm)]
     assert lines == [f"Interrupted at code cell 1 of {path}."]
     assert path.stat().st_mode & 0o777 == 0o600
     assert [len(cell.outputs) for cell in nbformat.read(path, 4).cells] == [1, 0]

@@ -14,10 +14,11 @@ from space_kernels.base.threads import in_own_thread
 from space_kernels.netns import layout, tap
 from space_kernels.netns.namespaces import Namespaces
 from tests.support.proc import links_in
+from tests.support.reach import in_user_namespace
 
 ROOT = Path(__file__).parents[2]
 # Another user's id and no capabilities, but still the owner of the files that we own.
-AS_ORDINARY_USER = ["unshare", "--map-user=1000", "--map-group=1000"]
+AS_ORDINARY_USER = in_user_namespace("--map-user=1000", "--map-group=1000")
 
 # Opens the tap as a VMM does, and asks for the gateway's MAC as a guest does.
 VMM = f"""if True:
@@ -123,8 +124,9 @@ def test_a_host_without_a_tap_says_how_to_get_one(world):
 def test_a_host_without_namespaces_says_how_to_get_them(world):
     # The limit is that of a user namespace made for this test.
     script = 'echo 0 > /proc/sys/user/max_net_namespaces && exec "$@"'
+    prefix = [*in_user_namespace("--map-root-user"), "sh", "-c", script, "sh"]
 
-    assert "Allow user namespaces" in run_daemon(world, "unshare", "-Ur", "sh", "-c", script, "sh")
+    assert "Allow user namespaces" in run_daemon(world, *prefix)
 
 
 def test_a_host_without_nft_says_how_to_get_it(world, monkeypatch):

@@ -17,9 +17,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from space_kernels.base import files, programs
-from tests.support.cache import CACHE, REPOSITORY, link_images
+from tests.support.cache import CACHE, link_images
 from tests.support.host import SMALL
 from tests.support.notebook import PATIENCE
+from tests.support.reach import OPEN_THE_WAY
 
 INSTALLED = "/opt/space-kernels"
 SMALL_PROFILES = "".join(
@@ -53,7 +54,7 @@ class Machine(contextlib.ExitStack):
         self.run("mount", "--make-rprivate", "/")
         self.run("mount", "-t", "proc", "proc", "/proc")
         self._replace_system_folders()
-        self._let_everyone_reach(REPOSITORY, Path(sys.prefix), Path(sys.base_prefix).resolve())
+        self.run("sh", "-ec", OPEN_THE_WAY)
         self.run("ln", "-sfT", sys.prefix, INSTALLED)
         if offline:
             self.run("mount", "-t", "tmpfs", "-o", "mode=755", "run", "/run")
@@ -82,16 +83,6 @@ class Machine(contextlib.ExitStack):
         self.write("/etc/group", "root:x:0:\nnogroup:x:65534:\n")
         self.write("/etc/shadow", "", 0o600)
         self.write("/etc/subuid", "")
-
-    def _let_everyone_reach(self, *needed):
-        """Cover each closed folder above them with one that holds nothing else."""
-        above = {parent for path in needed for parent in path.parents}
-        for number, closed in enumerate(sorted(p for p in above if not p.stat().st_mode & 1)):
-            cover = self.folder / f"cover-{number}"
-            self.run("mount", "--mkdir", "-t", "tmpfs", "-o", "mode=755", "cover", cover)
-            for path in (path for path in needed if closed in path.parents):
-                self.run("mount", "--mkdir", "--rbind", path, cover / path.relative_to(closed))
-            self.run("mount", "--move", cover, closed)
 
     def call(self, function, /, *arguments, **keywords):
         return self._thread.submit(function, *arguments, **keywords).result()

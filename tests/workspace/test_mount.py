@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.reach import in_user_namespace
+
 HERE = Path(__file__).parent
 PROGRAMS = runpy.run_path(str(HERE / "programs.py"))["PROGRAMS"]
 LOCKING = re.findall(r"^def ([a-z]\w+)\(\):", (HERE / "locking.py").read_text(), re.MULTILINE)
@@ -21,7 +23,11 @@ def run(tmp_path):
         (tmp_path / name).mkdir()
 
     def run(module, function, *arguments, **options):
-        command = ["unshare", "--map-root-user", "--mount", sys.executable, HERE / "stack.py"]
+        command = [
+            *in_user_namespace("--map-root-user", "--mount"),
+            sys.executable,
+            HERE / "stack.py",
+        ]
         command += [tmp_path, json.dumps(options), module, function, *map(json.dumps, arguments)]
         environment = {**os.environ, "PYTHONPATH": str(HERE.parents[1])}
         result = subprocess.run(command, env=environment, capture_output=True, text=True)
