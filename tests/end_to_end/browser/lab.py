@@ -96,6 +96,8 @@ class Lab:
         self.page.goto(f"{self.server.url}lab{path and '/tree/' + path}?token={self.server.token}")
         expect(self.page.locator("#jp-main-dock-panel")).to_be_visible()
         expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
+        if path:  # until then, a tab of the last visit is the one in front
+            expect(self.page.locator(".lm-TabBar-tab.jp-mod-current")).to_have_text(path)
 
     def open(self, path, kernel):
         self.server.open(path, kernel).close()

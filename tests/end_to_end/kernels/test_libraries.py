@@ -47,6 +47,7 @@ def shell(notebook, script):
     return notebook.run(f"subprocess.run(['sh', '-ec', {script!r}], check=True);")
 
 
+@pytest.mark.lanes("qemu")  # it needs AVX2, which the KVM test host's guests lack
 def test_a_lance_dataset_takes_commits_from_both_sides(a, here):
     write = "lance.write_dataset(pyarrow.table({'n': %s}), 'data.lance', mode='%s')"
     read = "lance.dataset('data.lance').to_table()['n'].to_pylist()"
