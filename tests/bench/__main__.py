@@ -20,6 +20,7 @@ from tests.bench import (
     resumes,
     snapshots,
     throughput,
+    tracking,
     undo,
 )
 from tests.bench.measure import FEW_ROUNDS, SHORT, TARGETS, Plan, as_line
@@ -43,6 +44,7 @@ SUITES = {
     ("disk",): resumes.disk_stalls,
     ("freed",): resumes.freed,
     ("stored",): resumes.stored,
+    ("tracking",): tracking.rows,
     ("snapshots",): snapshots.rows,
     ("neighbours",): neighbours.rows,
     ("files", "read-first", "read-again", "small-files"): files.rows,
