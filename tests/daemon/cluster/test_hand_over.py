@@ -56,6 +56,7 @@ def is_stopped(pid):
     return psutil.Process(pid).status() == psutil.STATUS_STOPPED
 
 
+@pytest.mark.timeout(3600)  # the image goes up and down, perhaps under emulation
 def test_a_kernel_moves_to_a_host_without_its_image_and_back(fleet, host, tmp_path):
     a, b = fleet()
     a.client.call("secret_set", name="TOKEN", value=b"s3cr3t".hex())

@@ -23,10 +23,11 @@ class Visitor:
     def __init__(self, system, home):
         self.home, self._system = home, system
         socket = str(system.paths.public_socket)
+        installed = {"PYTHONPATH": os.getenv("PYTHONPATH", "")}  # as in the KVM test host
         self.process = subprocess.Popen(
             [sys.executable, "-m", "tests.end_to_end.system.visitor", str(UID), self.home],
             cwd=REPOSITORY,
-            env={"HOME": str(self.home), "PATH": os.defpath, SOCKET_VARIABLE: socket},
+            env={"HOME": str(self.home), "PATH": os.defpath, SOCKET_VARIABLE: socket, **installed},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
