@@ -67,7 +67,7 @@ def test_an_ordinary_user_installs_as_getting_started_says(debian):
 
 @pytest.mark.parametrize("user", ["root", "ada"])
 def test_make_run_and_make_lab_need_nothing_installed_by_hand(debian, user):
-    lab = "make lab 2>&1 | { grep -m 1 'is running at'; kill -INT 0; }"
+    lab = "make lab 2>&1 | { grep -m 1 'is running at'; kill -TERM 0; }"
 
     printed = debian(user, f"make run; setsid -w sh -c {lab!r} || true")
 
