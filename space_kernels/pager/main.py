@@ -4,13 +4,13 @@ It ends with its daemon, whose socket is its standard input. The servers run on.
 """
 
 import os
-import select
 import signal
 import socket
 import sys
 
 import msgspec
 
+from space_kernels.base.pidfd import ends_within
 from space_kernels.pager import protocol
 from space_kernels.pager.protocol import Files, Job
 from space_kernels.pager.server import Server
@@ -29,10 +29,7 @@ def _serve(channel: int, files: Files) -> None:
         Server(job, files, socket.socket(fileno=channel)).run()
     except OSError as error:
         # Linux answers ENOMEM, among others, for a VM that is on its way out.
-        if not (
-            isinstance(error, ProcessLookupError)
-            or select.select([files.vm], [], [], _EXIT_SECONDS)[0]
-        ):
+        if not (isinstance(error, ProcessLookupError) or ends_within(files.vm, _EXIT_SECONDS)):
             raise
 
 

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import os
 import re
-import select
 import signal
 import socket
 import stat
@@ -14,6 +13,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from space_kernels.base.pidfd import ends_within
 from space_kernels.base.text import last_lines
 from space_kernels.base.threads import run_to_its_end
 from space_kernels.errors import SpaceKernelsError
@@ -70,12 +70,6 @@ def _find_by_console(console: Path) -> tuple[int, int] | None:
             if console.samefile(f"/proc/{pid}/fd/1"):
                 return int(pid), os.pidfd_open(int(pid))
     return None
-
-
-def ends_within(handle: int, seconds: int) -> bool:
-    poller = select.poll()
-    poller.register(handle, select.POLLIN)
-    return bool(poller.poll(1000 * seconds))
 
 
 def end_recorded_process(folder: Path) -> None:

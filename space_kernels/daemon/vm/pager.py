@@ -15,6 +15,7 @@ from pathlib import Path
 
 import msgspec
 
+from space_kernels.base.pidfd import ends_within
 from space_kernels.base.tasks import Job, explain, spawn
 from space_kernels.errors import SpaceKernelsError
 from space_kernels.pager import protocol
@@ -22,7 +23,6 @@ from space_kernels.pager.protocol import Files, Region
 from space_kernels.snapshots.bucket import Outage
 from space_kernels.snapshots.store import Store
 from space_kernels.vmm.base import FAULTS_SOCKET
-from space_kernels.vmm.process import ends_within
 
 _MOST_RESTARTS, _MOST_TRIES = 10, 3
 _ANSWER_SECONDS, _OUTAGE_SECONDS, _LONGEST_RETRY_SECONDS = 60, 2, 600
