@@ -140,8 +140,9 @@ class Sandbox:
         if self.pager and self.pager.failure:
             self._fail(self.pager.failure.cause, self.pager.failure.fix)
         status = self.vm.process.exited.result()
-        cause, kind = f"The VM stopped (status {status}).", GuestCrashed if status == 0 else None
-        self._fail(cause, "Run `space-kernels doctor` if this happens again.", kind)
+        fix = "Run `space-kernels doctor` if this happens again."
+        kind = GuestCrashed if status == 0 else SpaceKernelsError
+        self._fail(f"The VM stopped (status {status}).", fix, kind)
 
     async def is_lost(self) -> bool:
         """After a call to the VMM failed. One that is dying hangs up well before it has exited."""
@@ -152,10 +153,12 @@ class Sandbox:
     def _broke_protocol(self, error: Exception) -> None:
         self._fail(f"The guest broke the link's protocol: {error}.", "Restart the kernel.")
 
-    def _fail(self, cause: str, fix: str, kind: type[SpaceKernelsError] | None = None) -> None:
+    def _fail(
+        self, cause: str, fix: str, kind: type[SpaceKernelsError] = SpaceKernelsError
+    ) -> None:
         if self.failure:
             return
-        self.failure = (kind or SpaceKernelsError)(cause, fix, self.vm.process.console_tail())
+        self.failure = kind(cause, fix, self.vm.process.console_tail())
         self.connection.close()
         self._offsets.close()
         self._balloon.close()
