@@ -1,9 +1,7 @@
 """What a guest pays for its first write to a page, which Firecracker tracks in pages of 4 KiB."""
 
-import contextlib
-
 from tests.bench.measure import compared, in_turns
-from tests.support.notebook import Notebook
+from tests.bench.resumes import holding
 
 WRITE = """
 import mmap, time
@@ -12,6 +10,7 @@ def write():
     pages[::4096] = b'x' * (len(pages) // 4096)
     return time.perf_counter() - began
 pages = mmap.mmap(-1, 200 * 2**20, mmap.MAP_PRIVATE)
+first = write()
 """
 
 
@@ -20,10 +19,8 @@ def rows(host, plan):
         return
 
     def seconds():
-        with contextlib.closing(Notebook("by-hand")) as notebook:
-            first = notebook.value("write()", WRITE)
-            host.do("checkpoint", notebook)
-            return first, *notebook.value("write(), write()")
+        with holding(host, WRITE) as notebook:
+            return notebook.value("first, write(), write()")
 
     (samples,) = in_turns(plan.rounds["tracking"], seconds, warm_up=0)
     first, tracked, again = zip(*samples, strict=True)
