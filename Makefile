@@ -7,7 +7,7 @@ AS_ROOT := scripts/as-root
 WITH_KVM := $(BIN)/python -m tests.kvm_host.run
 PYTEST = $(BIN)/pytest -q --durations 10 --slow $(SLOW)
 ON_FIRECRACKER = $(WITH_KVM) -m pytest -q --durations 10 --slow $(SLOW) --lane firecracker
-TOOLS := $(addprefix $(BIN)/,actionlint vault weed helm kube-apiserver etcd configurable-http-proxy micromamba)
+TOOLS := $(addprefix $(BIN)/,actionlint vault weed helm kube-apiserver etcd configurable-http-proxy micromamba node)
 SLOW := skip
 ROWS :=
 # `make quick` runs in two halves, side by side.
@@ -51,7 +51,7 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-check-bundle: test-packages .venv/dev
+check-bundle: .venv/dev $(BIN)/node
 	scripts/build-lab --check
 
 # Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile all of it again.
@@ -65,7 +65,7 @@ packages:
 	@scripts/install-packages $(PACKAGES)
 
 test-packages: | packages
-	@scripts/install-packages chromium libpam-modules openssl systemd $(if $(shell command -v npm),,npm)
+	@scripts/install-packages chromium libpam-modules openssl systemd
 
 .venv/product: pyproject.toml | packages
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "This needs Python 3.11 or later, on Debian 12 or 13, or Ubuntu 24.04 or later.")'
