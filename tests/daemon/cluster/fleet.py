@@ -101,14 +101,15 @@ class SystemMember(Member):
 
 
 class Fleet(contextlib.ExitStack):
-    """`a` has the image of `host`. `b` has no image, and another certificate authority."""
+    """`a` has the image of `host`. A `bare` b has none, and another certificate authority."""
 
-    def __init__(self, host, seaweed, prefix, lease, kind):
+    def __init__(self, host, seaweed, prefix, lease, kind, bare):
         super().__init__()
         self.lane, self.world, self.seaweed, self.lease = host.lane, host.world, seaweed, lease
         self.prefix, self.key = prefix, "ab" * 32
         host.client.call("prepare", profile="small")
         self.a, self.b = (self.enter_context(contextlib.closing(kind(self, n))) for n in "ab")
-        self.a.give_image_of(host)
+        for member in [self.a] if bare else [self.a, self.b]:
+            member.give_image_of(host)
         self.a.start_daemon()
         self.b.start_daemon()

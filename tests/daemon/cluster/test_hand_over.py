@@ -14,6 +14,7 @@ from tests.support.seaweed import Seaweed
 from tests.support.system import User
 
 pytestmark = [pytest.mark.vm, pytest.mark.slow("firecracker")]
+moves_the_image = pytest.mark.timeout(3600)  # which takes long under emulation
 
 # Each run of the kernel, on whichever host, leaves its mark in the shared workspace.
 TICKER = """
@@ -39,9 +40,9 @@ def fleet(host, server):
     """All use one store, so that the image is uploaded once."""
     with contextlib.ExitStack() as stack:
 
-        def fleet(lease=15, kind=Member):
+        def fleet(lease=15, kind=Member, bare=False):
             lease *= 8 if host.lane == "firecracker" else 1
-            both = stack.enter_context(Fleet(host, server, "fleet", lease, kind))
+            both = stack.enter_context(Fleet(host, server, "fleet", lease, kind, bare))
             return both.a, both.b
 
         yield fleet
@@ -56,9 +57,9 @@ def is_stopped(pid):
     return psutil.Process(pid).status() == psutil.STATUS_STOPPED
 
 
-@pytest.mark.timeout(3600)  # the image goes up and down, perhaps under emulation
+@moves_the_image
 def test_a_kernel_moves_to_a_host_without_its_image_and_back(fleet, host, tmp_path):
-    a, b = fleet()
+    a, b = fleet(bare=True)
     a.client.call("secret_set", name="TOKEN", value=b"s3cr3t".hex())
     with a.start(tmp_path) as notebook:
         notebook.run("x = 41; open('/var/mark', 'w').write('on disk')")
@@ -86,8 +87,9 @@ def test_a_kernel_moves_to_a_host_without_its_image_and_back(fleet, host, tmp_pa
     a.gate.until(lambda: notebook.id not in b.listed())
 
 
+@moves_the_image
 def test_a_kill_during_the_upload_or_the_download_loses_nothing(fleet, tmp_path):
-    a, b = fleet()
+    a, b = fleet(bare=True)
     with a.start(tmp_path) as notebook:
         digest = notebook.value("hash(x)", "import os; x = os.urandom(30 << 20)")
         a.gate.after(10 * MIB, a.daemon.kill)
@@ -240,8 +242,9 @@ def test_a_daemon_that_is_told_to_end_hands_its_kernels_back(fleet, tmp_path):
         assert (result.stdout, result.stderr) == ("1\n", "")
 
 
+@moves_the_image
 def test_system_daemons_hand_over_each_users_own_kernels_and_share_the_image(fleet):
-    a, b = fleet(kind=SystemMember)
+    a, b = fleet(kind=SystemMember, bare=True)
     kernels, uploaded = {}, {}
     for account in ("daemon", "bin"):
         before = a.gate.carried
