@@ -12,6 +12,8 @@ import time
 from pathlib import Path
 
 _DRIVER = Path("/sys/bus/virtio/drivers/virtio_balloon")
+# Each CPU keeps freed pages for itself, by default up to an eighth of all memory between them.
+_KEPT_BY_CPUS = Path("/proc/sys/vm/percpu_pagelist_high_fraction")
 _UNUSED_SECONDS = 10  # memory that is used again sooner is left alone
 _POLL_SECONDS = 1
 _LEAST = 64 * 2**20
@@ -50,6 +52,7 @@ class FreedMemory:
         self.fd = os.eventfd(0, os.EFD_CLOEXEC)
         self._cgroup, self._peak = cgroup, os.open(cgroup / "memory.peak", os.O_RDWR)
         self._wanted = 0
+        _KEPT_BY_CPUS.write_text("256")
         self._stirred = threading.Event()
         threading.Thread(target=self._work, daemon=True).start()
 
@@ -70,15 +73,18 @@ class FreedMemory:
             recent = int(os.pread(self._peak, 32, 0))
             os.write(self._peak, b"reset")
             if highest - recent >= _LEAST:
+                recent = self._used()  # what was freed since lies on top, so it goes too
                 self._give_back(highest - recent)
                 highest = recent
             elif _in_balloon():  # a fork or a rollback has lost the last word
                 self._empty_balloon()
             highest = max(highest, recent)
             before, cpu = cpu, _numbers(self._cgroup / "cpu.stat")["usage_usec"]
-            current = int((self._cgroup / "memory.current").read_text())
-            if highest - current >= _LEAST or cpu - before > _BUSY_MICROSECONDS:
+            if highest - self._used() >= _LEAST or cpu - before > _BUSY_MICROSECONDS:
                 self._stirred.set()
+
+    def _used(self) -> int:
+        return int((self._cgroup / "memory.current").read_text())
 
     def _give_back(self, size: int) -> None:
         _zero(size)

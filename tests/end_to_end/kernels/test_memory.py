@@ -97,6 +97,19 @@ def test_freed_memory_goes_back_to_the_host_and_out_of_snapshots(host, start):
     assert notebook.value(f"len(b'y' * {size}), kept.hex() == copy") == (size, True)
 
 
+@pytest.mark.slow
+def test_what_is_freed_in_two_steps_goes_back_whichever_cpu_freed_it(host, start):
+    notebook, size = start("python"), 250 * MIB
+    notebook.run("import time")
+    pid = host.describe(notebook.id)["pid"]
+    empty = anonymous_memory(pid)
+
+    # The agent looks every ten seconds, so it learns of each half at another look.
+    notebook.run(f"a, b = b'a' * {size}, b'b' * {size}; del a; time.sleep(10); del b")
+
+    poll_until(lambda: anonymous_memory(pid) < empty + size / 4)
+
+
 @contextlib.contextmanager
 def damaged(file):
     good = file.read_bytes()
