@@ -1,5 +1,6 @@
 """Writes the "newc" archives that Linux unpacks as its initramfs."""
 
+import mmap
 import stat
 from collections.abc import Mapping
 from pathlib import PurePosixPath
@@ -13,7 +14,6 @@ def _entry(name: str, mode: int, data: bytes) -> bytes:
 
 
 def archive(files: Mapping[str, bytes]) -> bytes:
-    """Linux unpacks archives that follow one another, so results can be joined."""
     folders = {str(parent) for name in files for parent in PurePosixPath(name).parents[:-1]}
     return b"".join(
         [
@@ -22,3 +22,12 @@ def archive(files: Mapping[str, bytes]) -> bytes:
             _entry("TRAILER!!!", 0, b""),
         ]
     )
+
+
+def joined(*archives: bytes) -> bytes:
+    """Linux unpacks archives that follow one another, and skips the zeros that fill the last page.
+
+    QEMU's microvm loads any other size into the last page of memory, over its ACPI tables.
+    """
+    whole = b"".join(archives)
+    return whole + bytes(-len(whole) % mmap.PAGESIZE)

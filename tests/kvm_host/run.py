@@ -122,7 +122,7 @@ def run_in_test_host(arguments):
         options = ["-q", "-t", "ext4", "-O", "^has_journal", "-d", folder / "work"]
         programs.run("Making the test host's disk", ["mke2fs", *options, disk, "60G"])
         init = cpio.archive({"init": Path(__file__).with_name("init.sh").read_bytes()})
-        initramfs.write_bytes((system / "initramfs").read_bytes() + init)
+        initramfs.write_bytes(cpio.joined((system / "initramfs").read_bytes(), init))
         command = [
             *(*emulator, "-nodefaults", "-no-reboot", "-display", "none"),
             # One CPU: with two, QEMU 7.2 now and then crashes a Linux that patches its own code.

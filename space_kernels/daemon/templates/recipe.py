@@ -49,7 +49,7 @@ def code_digest() -> str:
 def lay_out(folder: Path, image: Image, disk_size: int) -> None:
     for name in (base.LINUX, *base.READ_ONLY_DISKS):
         files.link_or_copy(image.folder / name, folder / name)
-    initramfs = (image.folder / base.INITRAMFS).read_bytes() + guest_code()
+    initramfs = cpio.joined((image.folder / base.INITRAMFS).read_bytes(), guest_code())
     (folder / base.INITRAMFS).write_bytes(initramfs)
     with (folder / base.DISK).open("wb") as disk:
         disk.truncate(disk_size)
