@@ -13,8 +13,8 @@ from tests.support.events import wait_for_exit
 from tests.support.seaweed import Seaweed
 from tests.support.system import User
 
-pytestmark = [pytest.mark.vm, pytest.mark.slow("firecracker")]
-moves_the_image = pytest.mark.timeout(3600)  # which takes long under emulation
+# In the KVM test host a lease lasts minutes, and so does moving the image.
+pytestmark = [pytest.mark.vm, pytest.mark.slow("firecracker"), pytest.mark.timeout(3600)]
 
 # Each run of the kernel, on whichever host, leaves its mark in the shared workspace.
 TICKER = """
@@ -57,7 +57,6 @@ def is_stopped(pid):
     return psutil.Process(pid).status() == psutil.STATUS_STOPPED
 
 
-@moves_the_image
 def test_a_kernel_moves_to_a_host_without_its_image_and_back(fleet, host, tmp_path):
     a, b = fleet(bare=True)
     a.client.call("secret_set", name="TOKEN", value=b"s3cr3t".hex())
@@ -87,7 +86,6 @@ def test_a_kernel_moves_to_a_host_without_its_image_and_back(fleet, host, tmp_pa
     a.gate.until(lambda: notebook.id not in b.listed())
 
 
-@moves_the_image
 def test_a_kill_during_the_upload_or_the_download_loses_nothing(fleet, tmp_path):
     a, b = fleet(bare=True)
     with a.start(tmp_path) as notebook:
@@ -242,7 +240,6 @@ def test_a_daemon_that_is_told_to_end_hands_its_kernels_back(fleet, tmp_path):
         assert (result.stdout, result.stderr) == ("1\n", "")
 
 
-@moves_the_image
 def test_system_daemons_hand_over_each_users_own_kernels_and_share_the_image(fleet):
     a, b = fleet(kind=SystemMember, bare=True)
     kernels, uploaded = {}, {}
