@@ -7,6 +7,7 @@ import errno
 import io
 import os
 import posixpath
+import re
 import secrets
 import stat
 from collections import deque
@@ -27,6 +28,7 @@ from space_kernels.workspace.rules import link_stays_within
 Path = str | os.PathLike[str]
 _AT_ONCE = 4
 _MOST_ENTRIES, _DEEPEST, _LONGEST_PATH = 1_000_000, 128, 4096
+_IN_NO_NAME = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")  # the surrogates that stand for no byte
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class _Page(msgspec.Struct):
 
 def _info(entry: _Entry) -> FileInfo:
     name = entry.path.rpartition("/")[2]
-    if "\0" in entry.path + (entry.link or "") or len(entry.path) > _LONGEST_PATH:
+    if _IN_NO_NAME.search(entry.path + (entry.link or "")) or len(entry.path) > _LONGEST_PATH:
         raise worker.malformed()
     modified = datetime.fromtimestamp(entry.modified if 0 <= entry.modified < 2**36 else 0, UTC)
     return FileInfo(name, entry.path, entry.size, entry.mode, modified, entry.is_dir, entry.link)

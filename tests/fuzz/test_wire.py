@@ -145,9 +145,10 @@ def test_any_jupyter_message_costs_only_itself(from_client, from_guest, asleep):
     async def script(vm):
         record, nothing = formats.decode(RECORD, formats.Record), lambda: None
         kernel = SimpleNamespace(notices_shown=nothing, worked=nothing, wanted=nothing)
-        kernel.shut_down_asleep = kernel.record_changed = nothing
+        kernel.shut_down_asleep = kernel.record_changed = kernel.folder_wanted = nothing
         kernel.published = kernel.cell_asked_for = lambda message: None
         kernel.signs_for = lambda key_id: True
+        kernel.obstacle_to_sharing = lambda folder, write: None
         clients = Clients(record, vm.folder, kernel, asleep=asleep)
         clients.tell_next_cell("kind", "notice")
         relay, folder = clients.relay, clients.relay.sockets.folder

@@ -6,6 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
+import pytest
 from hypothesis import strategies as st
 
 from space_kernels import SpaceKernelsError
@@ -60,3 +61,13 @@ def test_a_spoilt_download_stays_within_its_target(answers):
         assert all(
             Path(os.path.realpath(each)).is_relative_to(target) for each in target.rglob("*")
         )
+
+
+@pytest.mark.parametrize(
+    "spoilt", [entry("/a/\ud800", 0o100644), entry("/a/c", 0o120777, "\udd00")]
+)
+def test_a_name_that_no_file_can_have_is_refused(spoilt, tmp_path):
+    guest = Guest([DOWNLOAD[0], {"entries": [spoilt]}])
+
+    with pytest.raises(SpaceKernelsError):
+        asyncio.run(AsyncFiles(lambda: guest).download("/a", tmp_path / "in"))
