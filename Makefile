@@ -65,7 +65,7 @@ packages:
 	@scripts/install-packages $(PACKAGES)
 
 test-packages: | packages
-	@scripts/install-packages chromium libpam-modules openssl systemd
+	@scripts/install-packages chromium libatomic1 libpam-modules openssl systemd
 
 .venv/product: pyproject.toml | packages
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "This needs Python 3.11 or later, on Debian 12 or 13, or Ubuntu 24.04 or later.")'
