@@ -36,6 +36,7 @@ export SPACE_IMAGE_PACKAGES=/work/packages
 # jsonschema can do without it, and it would add most of a minute to each import.
 rm -rf /opt/space/python/lib/python3*/site-packages/rfc3987_syntax
 cd /work/repo
+chown -R 0:0 .cache/data  # an ordinary user may have built the images
 python -u {arguments} < /dev/null
 """
 
