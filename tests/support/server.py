@@ -62,7 +62,8 @@ class Server:
     ):
         self.env, self.root, self.config, self.base_url = dict(env), Path(root), config, base_url
         self.token, self.port, self.process = secrets.token_hex(16), 0, None
-        self._command = [python, "-P", "-m", "jupyterlab" if lab else "jupyter_server"]
+        # Unbuffered, or Jupyter's handler of SIGTERM fails if the signal comes while it logs.
+        self._command = [python, "-Pu", "-m", "jupyterlab" if lab else "jupyter_server"]
         self._extensions = {
             "announcer": True,
             "jupyter_lsp": False,
