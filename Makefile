@@ -7,7 +7,7 @@ AS_ROOT := scripts/as-root
 WITH_KVM := $(BIN)/python -m tests.kvm_host.run
 PYTEST = $(BIN)/pytest -q --durations 10 --slow $(SLOW)
 ON_FIRECRACKER = $(WITH_KVM) -m pytest -q --durations 10 --slow $(SLOW) --lane firecracker
-TOOLS := $(addprefix $(BIN)/,actionlint vault weed helm kube-apiserver etcd configurable-http-proxy micromamba node)
+TOOLS := $(addprefix $(BIN)/,actionlint vault weed helm kube-apiserver etcd configurable-http-proxy micromamba)
 SLOW := skip
 ROWS :=
 # `make quick` runs in two halves, side by side.
@@ -74,7 +74,7 @@ test-packages: | packages
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
-$(TOOLS): | .venv/product
+$(TOOLS) $(BIN)/node: | .venv/product
 	flock .venv scripts/install-tool $@
 
 .venv/lab: .venv/product lab/bundle/package.json
