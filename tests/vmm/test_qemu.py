@@ -18,9 +18,9 @@ INIT = b"#!/bin/busybox sh\necho found $(/bin/busybox nproc) CPUs\n/bin/busybox 
 
 @pytest.mark.native
 def test_an_initramfs_that_nearly_fills_its_last_page_spares_the_acpi_tables(tmp_path, monkeypatch):
-    image = LIBRARY.get("default")
-    least = (image.folder / base.INITRAMFS).stat().st_size + len(cpio.archive({"init": INIT}))
-    code = cpio.archive({"init": INIT}) + bytes((-least - 4) % mmap.PAGESIZE)
+    image, init = LIBRARY.get("default"), cpio.archive({"init": INIT})
+    least = (image.folder / base.INITRAMFS).stat().st_size + len(init)
+    code = init + bytes((-least - 4) % mmap.PAGESIZE)
     monkeypatch.setattr(recipe, "guest_code", lambda: code)
     recipe.lay_out(tmp_path, image, 16 * MIB)
     shape = base.Shape(vcpus=2, memory=256 * MIB, network=False)
